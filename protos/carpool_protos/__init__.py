@@ -1,0 +1,1 @@
+"""Protocol definitions and the tensor codec."""
