@@ -97,7 +97,7 @@ class SessionSpec:
     method: str = field(default="", kw_only=True)
 
     def why_not_batchable(self) -> str | None:
-        """Says what keeps requests from being merged, or `None` if rows are declared independent."""
+        """Says what keeps requests from being merged; `None` if rows are declared independent."""
         if self.stateful:
             return "it is stateful"
         required = {name: spec for name, spec in self.inputs.items() if not spec.optional}
