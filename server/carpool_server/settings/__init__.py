@@ -1,0 +1,32 @@
+"""Settings: one typed definition, the files that hold it, and how their layers combine."""
+
+from carpool_server.settings.errors import SettingsError
+from carpool_server.settings.layers import Layer
+from carpool_server.settings.model import (
+    BatchingSettings,
+    ExecutionSettings,
+    InputSettings,
+    ModelSettings,
+    OutputSettings,
+    VersionSettings,
+    WarmupSettings,
+)
+from carpool_server.settings.reading import read_model_settings, read_server_settings
+from carpool_server.settings.server import ConfiguredModel, PoolSettings, ServerSettings
+
+__all__ = [
+    "BatchingSettings",
+    "ConfiguredModel",
+    "ExecutionSettings",
+    "InputSettings",
+    "Layer",
+    "ModelSettings",
+    "OutputSettings",
+    "PoolSettings",
+    "ServerSettings",
+    "SettingsError",
+    "VersionSettings",
+    "WarmupSettings",
+    "read_model_settings",
+    "read_server_settings",
+]

@@ -1,0 +1,94 @@
+"""The base of every settings table, and the kinds of value that keys take."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StrictStr,
+    ValidationInfo,
+)
+from pydantic.fields import FieldInfo
+
+from carpool_server.names import NAME_RULE, is_name
+
+BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
+MIB = BYTE_UNITS["MiB"]
+ANY_NAME = "NAME"
+"""Stands, in a key's path, for a name that the user chooses."""
+
+
+class Table(BaseModel):
+    """A TOML table. Its docstring and its fields' descriptions make the reference page."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+def subtable(field: FieldInfo) -> tuple[tuple[str, ...], type[Table]] | None:
+    """If `field` holds a table, or tables by name: the extra steps to one, and its type."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if isinstance(kind, type) and issubclass(kind, Table):
+            return ((ANY_NAME,) if get_origin(field.annotation) is dict else ()), kind
+    return None
+
+
+def all_keys(table: type[Table], path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Yields the path of every key in `table` and below it."""
+    for key, field in table.model_fields.items():
+        yield (*path, key)
+        if inner := subtable(field):
+            yield from all_keys(inner[1], (*path, key, *inner[0]))
+
+
+def _byte_count(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if size := re.fullmatch(rf"([0-9]{{1,18}}) ?({'|'.join(BYTE_UNITS)})", value):
+        return int(size[1]) * BYTE_UNITS[size[2]]
+    raise ValueError(f'expected a number of bytes or a size such as "64 MiB", got {value!r}')
+
+
+def _name(text: str) -> str:
+    if not is_name(text):
+        raise ValueError(NAME_RULE)
+    return text
+
+
+def _local_path(value: Any, info: ValidationInfo) -> Path:
+    """A relative path starts at the settings file's folder, which is the validation context."""
+    if not isinstance(value, str | Path) or not value or "\0" in str(value):
+        raise ValueError(f"expected a path, got {value!r}")
+    try:
+        return Path(info.context or "", Path(value).expanduser()).absolute()
+    except RuntimeError:
+        raise ValueError(f"there is no home folder for {value!r}") from None
+
+
+def _path_or_url(text: str, info: ValidationInfo) -> str:
+    return text if "://" in text else str(_local_path(text, info))
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+# The upper bounds keep values within what gRPC's options and the system's timers take.
+Count = Annotated[StrictInt, Field(ge=1, lt=2**31)]
+Bytes = Annotated[StrictInt, Field(ge=1), BeforeValidator(_byte_count)]
+Duration = Annotated[float, Field(strict=True, ge=0, le=10**9, allow_inf_nan=False)]
+Port = Annotated[StrictInt, Field(ge=0, le=65535)]
+Version = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+Text = Annotated[StrictStr, Field(min_length=1)]
+Name = Annotated[StrictStr, AfterValidator(_name)]
+LocalPath = Annotated[Path, BeforeValidator(_local_path)]
+PathOrUrl = Annotated[Text, AfterValidator(_path_or_url)]
+ONE_OR_MANY = BeforeValidator(_listed)
+"""Lets a lone string stand for a list of one."""
+Texts = Annotated[tuple[Text, ...], ONE_OR_MANY]

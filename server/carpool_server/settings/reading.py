@@ -1,0 +1,84 @@
+"""Reads settings files, and puts each source of settings in its place in the order."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from carpool_server.settings.errors import SettingsError, key_text
+from carpool_server.settings.fields import MIB
+from carpool_server.settings.layers import Layer, combine
+from carpool_server.settings.model import DEFAULT_POOL, ModelSettings
+from carpool_server.settings.server import ServerSettings
+
+MAX_FILE_BYTES = 4 * MIB
+_FLAGS = "the command line"
+
+
+def read_server_settings(
+    file: Path | None = None, flags: Mapping[str, Any] | None = None
+) -> ServerSettings:
+    """Reads the `--config` file. `flags`, such as `{"port": 9000}`, override it unless `None`."""
+    settings = _read(file).check(ServerSettings) if file else ServerSettings()
+    for name, model in settings.models.items():
+        _check_pool(model, settings, f"{file}: {key_text(['models', name])}.")
+    given = Layer(_FLAGS, _given(flags or {})).check(ServerSettings)
+    return settings.model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
+
+
+def read_model_settings(
+    name: str,
+    server: ServerSettings,
+    *,
+    file: Path | None = None,
+    translated: Layer | None = None,
+    flags: Mapping[str, Any] | None = None,
+) -> ModelSettings:
+    """Works out one model's settings.
+
+    The first to give a key wins: `server.models[name]`, then the model's own `file`, then what
+    was `translated` from another server's configuration, then `flags`, such as
+    `{"batching": {"max_batch_size": 8}}`, of which those that are `None` were not given.
+    """
+    layers = [Layer(_FLAGS, _given(flags or {})), translated, _read(file) if file else None]
+    checked = [(layer.origin, layer.check(ModelSettings)) for layer in layers if layer]
+    by_name = server.models.get(name, ModelSettings())
+    settings = combine([*(layer for _, layer in checked), by_name])
+    for origin, layer in checked:
+        if layer.execution.pool == settings.execution.pool:
+            _check_pool(layer, server, f"{origin}: ")
+    return settings
+
+
+def _read(file: Path) -> Layer:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise SettingsError(f"{file}: a settings file is at most {MAX_FILE_BYTES // MIB} MiB")
+        return Layer(file, tomllib.loads(content.decode("utf-8-sig")))
+    except OSError as error:
+        raise SettingsError(f"{file}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+    except ValueError as error:
+        raise SettingsError(f"{file}: is not valid TOML: {error}") from None
+    except RecursionError:
+        raise SettingsError(f"{file}: is nested too deeply") from None
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _given(value) if isinstance(value, Mapping) else value
+        for key, value in flags.items()
+        if value is not None
+    }
+
+
+def _check_pool(model: ModelSettings, server: ServerSettings, where: str) -> None:
+    pools = {DEFAULT_POOL, *server.pools}
+    if (pool := model.execution.pool) not in pools:
+        raise SettingsError(
+            f"{where}execution.pool: there is no pool {pool!r}; use one of "
+            f"{', '.join(sorted(pools))}, or add [{key_text(['pools', pool])}] to the --config file"
+        )

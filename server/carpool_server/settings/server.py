@@ -1,0 +1,69 @@
+"""The settings of the server. To add a key, add a field with a description."""
+
+from typing import Annotated
+
+from pydantic import Field, StrictBool
+
+from carpool_server.settings.fields import (
+    MIB,
+    Bytes,
+    Count,
+    Duration,
+    LocalPath,
+    Name,
+    PathOrUrl,
+    Port,
+    Table,
+    Text,
+)
+from carpool_server.settings.model import ModelSettings
+
+
+class PoolSettings(Table):
+    """A pool of threads that run models. The pool `default` always exists."""
+
+    threads: Count | None = Field(
+        default=None, description="The most runs at once. Left out, it follows the number of cores."
+    )
+    intra_op_threads: Count | None = Field(
+        default=None,
+        description="The most threads that one run may use, for models that do not say.",
+    )
+
+
+class ConfiguredModel(ModelSettings):
+    """Settings for one model by name. It takes every key of `carpool.toml`, and overrides it."""
+
+    path: PathOrUrl | None = Field(
+        default=None,
+        description="Serve this file, folder or URL under the name, as `NAME=PATH` does. A "
+        "relative path starts at the config file's folder.",
+    )
+
+
+class ServerSettings(Table):
+    """The keys of the `--config` file."""
+
+    host: Text = Field(default="127.0.0.1", description="The address to listen on.")
+    port: Port = Field(default=8500, description="The gRPC port; 0 lets the system pick.")
+    http_port: Port = Field(default=8501, description="The HTTP port; 0 lets the system pick.")
+    max_request_bytes: Annotated[Bytes, Field(lt=2**31)] = Field(
+        default=128 * MIB,
+        description="The largest request, as sent, inflated or decoded; under 2 GiB.",
+    )
+    poll_interval_s: Duration = Field(
+        default=1.0, description="How often to look for changed models and settings; 0 is never."
+    )
+    shutdown_grace_s: Duration = Field(
+        default=30.0, description="How long requests in flight get to finish when the server stops."
+    )
+    cache_dir: LocalPath | None = Field(
+        default=None,
+        description="Where remote models are kept. Left out, it is `carpool` in "
+        "`$XDG_CACHE_HOME` or `~/.cache`.",
+    )
+    model_management: StrictBool = Field(
+        default=False, description="Whether clients may load, unload and reload models."
+    )
+    pools: dict[Name, PoolSettings] = {}
+    models: dict[Name, ConfiguredModel] = {}
