@@ -26,7 +26,7 @@ ANY_NAME = "NAME"
 
 
 class Table(BaseModel):
-    """A TOML table. Its docstring and its fields' descriptions make the reference page."""
+    """A TOML table. Its fields' descriptions make the reference page."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 

@@ -85,8 +85,6 @@ Shape = tuple[Annotated[StrictInt, Field(ge=-1)], ...]
 
 
 class BatchingSettings(Table):
-    """How requests are queued and merged."""
-
     mode: Literal["auto", "batch", "map", "off"] = Field(
         default="auto",
         description="`auto` merges requests where the model declares that its rows are "
@@ -155,8 +153,6 @@ class BatchingSettings(Table):
 
 
 class ExecutionSettings(Table):
-    """Where and how the model runs."""
-
     pool: Name = Field(
         default=DEFAULT_POOL,
         description="The thread pool: `default`, or one of the server's `pools`.",
@@ -195,8 +191,6 @@ class ExecutionSettings(Table):
 
 
 class OutputSettings(Table):
-    """Declares an output, for formats such as TorchScript that do not."""
-
     dtype: Annotated[StrictStr, AfterValidator(_dtype)] | None = Field(
         default=None, description=f"One of {', '.join(f'`{name}`' for name in NUMPY_DTYPES)}."
     )
@@ -208,8 +202,6 @@ class OutputSettings(Table):
 
 
 class InputSettings(OutputSettings):
-    """Bounds an input, or declares it for formats such as TorchScript that do not."""
-
     max_shape: Shape | None = Field(
         default=None,
         description="The largest size of each dimension; -1 is unbounded. With `[-1, 512]`, 513 "
@@ -234,8 +226,6 @@ def bounds_fit(shape: Shape | None, max_shape: Shape | None) -> bool:
 
 
 class VersionSettings(Table):
-    """Which versions are served. Give at most one of `latest`, `all` and `specific`."""
-
     latest: Count = Field(
         default=1, description="Serve this many of the newest versions that load."
     )
@@ -261,8 +251,6 @@ VERSION_POLICIES = ("latest", "all", "specific")
 
 
 class WarmupSettings(Table):
-    """Runs made before a version takes traffic."""
-
     enabled: StrictBool = Field(default=True, description="Whether to warm the model up.")
     samples: Annotated[
         tuple[Annotated[LocalPath, AfterValidator(_sample_file)], ...], ONE_OR_MANY
@@ -276,12 +264,27 @@ class WarmupSettings(Table):
 class ModelSettings(Table):
     """The keys of `carpool.toml`."""
 
-    batching: BatchingSettings = BatchingSettings()
-    execution: ExecutionSettings = ExecutionSettings()
     attrs: dict[str, Any] = Field(
         default={}, description="The arguments of a Python model's constructor."
     )
-    inputs: dict[str, InputSettings] = {}
-    outputs: dict[str, OutputSettings] = {}
-    versions: VersionSettings = VersionSettings()
-    warmup: WarmupSettings = WarmupSettings()
+    batching: BatchingSettings = Field(
+        default=BatchingSettings(), description="How requests are queued and merged."
+    )
+    execution: ExecutionSettings = Field(
+        default=ExecutionSettings(), description="Where and how the model runs."
+    )
+    inputs: dict[str, InputSettings] = Field(
+        default={},
+        description="Bounds an input, or declares it for formats such as TorchScript that do not.",
+    )
+    outputs: dict[str, OutputSettings] = Field(
+        default={}, description="Declares an output, for formats such as TorchScript that do not."
+    )
+    versions: VersionSettings = Field(
+        default=VersionSettings(),
+        description="Which versions are served. Give at most one of `latest`, `all` and "
+        "`specific`.",
+    )
+    warmup: WarmupSettings = Field(
+        default=WarmupSettings(), description="Runs made before a version takes traffic."
+    )

@@ -20,8 +20,6 @@ from carpool_server.settings.model import ModelSettings
 
 
 class PoolSettings(Table):
-    """A pool of threads that run models. The pool `default` always exists."""
-
     threads: Count | None = Field(
         default=None, description="The most runs at once. Left out, it follows the number of cores."
     )
@@ -32,8 +30,6 @@ class PoolSettings(Table):
 
 
 class ConfiguredModel(ModelSettings):
-    """Settings for one model by name. It takes every key of `carpool.toml`, and overrides it."""
-
     path: PathOrUrl | None = Field(
         default=None,
         description="Serve this file, folder or URL under the name, as `NAME=PATH` does. A "
@@ -65,5 +61,11 @@ class ServerSettings(Table):
     model_management: StrictBool = Field(
         default=False, description="Whether clients may load, unload and reload models."
     )
-    pools: dict[Name, PoolSettings] = {}
-    models: dict[Name, ConfiguredModel] = {}
+    pools: dict[Name, PoolSettings] = Field(
+        default={}, description="A pool of threads that run models. `default` always exists."
+    )
+    models: dict[Name, ConfiguredModel] = Field(
+        default={},
+        description="One model's settings. It takes every key of `carpool.toml`, as in "
+        "`[models.NAME.batching]`, and overrides that file.",
+    )
