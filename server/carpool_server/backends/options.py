@@ -1,14 +1,20 @@
 """What every backend is told when it loads a model, and how it says that it cannot."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from carpool_batching import TensorSpec
 
 DEFAULT_SIGNATURE = "serving_default"
 
 
 class LoadError(Exception):
     """A model cannot be loaded. The message is one line that names the cause and the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,3 +29,18 @@ class LoadOptions:
     """Modules to import first, for the custom operators that they register."""
     tags: tuple[str, ...] = ("serve",)
     """Which graph of a SavedModel to load."""
+    inputs: Mapping[str, TensorSpec] = field(default_factory=dict)
+    """The inputs of a TorchScript model. Other formats declare their own, and ignore these."""
+    outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
+    """The outputs of a TorchScript model."""
+
+    def cuda_index(self) -> int | None:
+        """Which GPU `device` names; `None` for the CPU."""
+        if self.device == "cpu":
+            return None
+        if match := re.fullmatch(r"cuda(?::([0-9]+))?", self.device):
+            return int(match[1] or 0)
+        raise LoadError(f"unknown device {self.device!r}; use 'cpu', 'cuda' or 'cuda:N'")
+
+    def missing_device(self, reason: str) -> LoadError:
+        return LoadError(f"device {self.device!r} is not available: {reason}")

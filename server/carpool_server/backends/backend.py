@@ -1,0 +1,87 @@
+"""Which backend loads a path, and the steps of loading that they all share."""
+
+import importlib
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from carpool_batching import Session
+from carpool_server.backends.options import LoadError, LoadOptions
+
+# ONNX Runtime reads this as it is imported, which a Python model or `imports` may do first.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    reentrant: bool
+    """Whether one loaded session may be run from several threads at once."""
+    module: str
+    """The module of this package whose `load` does the work."""
+    extra: str | None = None
+    """The package that it needs beyond a plain install, and the extra that brings it."""
+
+    def load(self, path: Path, options: LoadOptions) -> dict[str, Session]:
+        """Returns a session for each signature. Every failure is a `LoadError`."""
+        if self.extra and importlib.util.find_spec(self.extra) is None:
+            raise LoadError(
+                f"{path.name} needs {self.extra}, which is not installed: "
+                f"pip install 'carpool-serving[{self.extra}]'"
+            )
+        try:
+            _check_downloaded(path)
+            loader = importlib.import_module(f"{__package__}.{self.module}")
+            for name in options.imports:
+                _import_for_operators(name)
+            sessions: dict[str, Session] = loader.load(path, options)
+        except LoadError:
+            raise
+        except Exception as error:
+            raise LoadError(f"cannot load {path.name}: {type(error).__name__}: {error}") from error
+        return sessions
+
+
+_ONNX = Backend("onnx", reentrant=True, module="onnx_model")
+_PYTHON = Backend("python", reentrant=False, module="python_model")
+_BY_SUFFIX = {
+    ".onnx": _ONNX,
+    ".py": _PYTHON,
+    ".pt2": Backend("pytorch", reentrant=True, module="torch_export", extra="torch"),
+    ".pt": Backend("pytorch", reentrant=True, module="torch_script", extra="torch"),
+}
+_TENSORFLOW = Backend("tensorflow", reentrant=True, module="saved_model", extra="tensorflow")
+
+MODEL_SUFFIXES = tuple(_BY_SUFFIX)
+
+
+def backend_for(path: Path) -> Backend:
+    """Picks by the suffix of a file, or by the `saved_model.pb` in a folder."""
+    if path.is_dir():
+        if (path / "saved_model.pb").exists() or (path / "saved_model.pbtxt").exists():
+            return _TENSORFLOW
+    elif backend := _BY_SUFFIX.get(path.suffix.lower()):
+        return backend
+    raise LoadError(
+        f"{path} is not a model: expected a file that ends in {', '.join(MODEL_SUFFIXES)}, "
+        "or a folder with a saved_model.pb"
+    )
+
+
+def _check_downloaded(path: Path) -> None:
+    if path.is_dir():
+        return
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise LoadError(f"{path.name} is empty")
+    if start.startswith(b"version https://git-lfs."):
+        raise LoadError(f"{path.name} is a Git LFS pointer, not the model: run `git lfs pull`")
+
+
+def _import_for_operators(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        raise LoadError(f"cannot import {name!r}, which `imports` lists: {error}") from error
