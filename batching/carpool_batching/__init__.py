@@ -2,15 +2,18 @@
 
 from carpool_batching.cancellation import CancellationToken
 from carpool_batching.errors import Code, InvalidInput, SessionClosed, SessionError
+from carpool_batching.process import Backoff, ProcessSession, WorkerProcess
 from carpool_batching.session import DEFAULT_OPTIONS, FunctionSession, RunOptions, Session, Tensors
 from carpool_batching.spec import SessionSpec, TensorSpec
 
 __all__ = [
     "DEFAULT_OPTIONS",
+    "Backoff",
     "CancellationToken",
     "Code",
     "FunctionSession",
     "InvalidInput",
+    "ProcessSession",
     "RunOptions",
     "Session",
     "SessionClosed",
@@ -18,4 +21,5 @@ __all__ = [
     "SessionSpec",
     "TensorSpec",
     "Tensors",
+    "WorkerProcess",
 ]

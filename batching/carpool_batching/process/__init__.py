@@ -1,0 +1,6 @@
+"""Sessions that run in a child process, where a crash, a hang or a busy GIL harms nobody else."""
+
+from carpool_batching.process.backoff import Backoff
+from carpool_batching.process.worker import ProcessSession, WorkerProcess
+
+__all__ = ["Backoff", "ProcessSession", "WorkerProcess"]
