@@ -1,0 +1,132 @@
+"""Runs one request as many pieces, a few at a time, and joins what they give.
+
+The request completes once, after its last started piece has ended, with the first real error if
+there was one. Each piece is its own cancellation token: cancelling the request cancels them all,
+while a failure only keeps the pieces that have not started from starting.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+
+from carpool_batching.errors import Code, SessionError, as_session_error
+from carpool_batching.layout import Buffer, Layout
+from carpool_batching.merging import join
+from carpool_batching.observer import Drop
+from carpool_batching.queued_session import settle_strings
+from carpool_batching.result import Result, RunMetadata
+from carpool_batching.scheduler import Scheduler
+from carpool_batching.task import CallbackTask, Outcome, Plan, Task
+from carpool_batching.tenant import Tenant
+
+
+class FanOut(ABC):
+    def __init__(self, request: Task, count: int, tenant: Tenant, scheduler: Scheduler) -> None:
+        self.request = request
+        self._count = count
+        self._tenant = tenant
+        self._scheduler = scheduler
+        # Guards the fields below it. It is never held while calling out.
+        self._lock = threading.Lock()
+        self._started = 0
+        self._live: dict[int, Task] = {}
+        self._results: dict[int, Result] = {}
+        self._error: SessionError | None = None
+        self._ended = False
+
+    @abstractmethod
+    def piece(self, index: int) -> tuple[Plan, list[Buffer]]:
+        """The plan and the input of one piece."""
+
+    @abstractmethod
+    def joined_layout(self, layouts: Sequence[Layout]) -> Layout:
+        """The layout of all the pieces' outputs end to end. Raises if they do not agree."""
+
+    def blame(self, index: int, error: SessionError) -> SessionError:
+        """The request's error, given that of one piece."""
+        return error
+
+    def start(self, in_flight: int) -> None:
+        """Raises if the request is refused."""
+        self._tenant.hold(self.request)
+        self.request.on_cancel(self._cancel)
+        for _ in range(min(in_flight, self._count)):
+            self._advance()
+
+    def _advance(self) -> None:
+        """Starts the next piece if there should be one; completes the request if all have ended."""
+        request, piece = self.request, None
+        with self._lock:
+            if self._error is None and self._started < self._count:
+                index, self._started = self._started, self._started + 1
+                on_done = partial(self._piece_done, index)
+                piece = CallbackTask(
+                    *self.piece(index), on_done, request.deadline, request.priority
+                )
+                self._live[index] = piece
+            elif self._live or self._ended:
+                return
+            else:
+                self._ended = True
+        if piece is None:
+            request.forget(self._cancel)
+            self._tenant.release(request, self._error or self._join())
+            return
+        try:
+            settle_strings(piece)
+            self._tenant.add_piece(piece)
+        except SessionError as error:
+            piece.complete(error)
+
+    def _piece_done(self, index: int, outcome: Outcome) -> None:
+        needless = []
+        with self._lock:
+            del self._live[index]
+            if isinstance(outcome, Result):
+                self._results[index] = outcome
+            elif self._error is None:
+                self._error = self.blame(index, outcome)
+                needless = list(self._live.values())
+        for piece in needless:
+            piece.withdraw()
+        self._advance()
+        self._scheduler.wake()
+
+    def _cancel(self) -> None:
+        with self._lock:
+            self._error = self._error or Drop.CANCELLED.error()
+            live = list(self._live.values())
+        for piece in live:
+            piece.cancel()
+
+    def _join(self) -> Outcome:
+        results = [self._results[index] for index in range(self._count)]
+        try:
+            layout = self.joined_layout([result.layout for result in results])
+            buffers = [join(t, [r.buffers[i] for r in results]) for i, t in enumerate(layout)]
+        except (SessionError, MemoryError) as error:
+            return as_session_error(error)
+        metadata = RunMetadata.combine([result.metadata for result in results])
+        return Result(layout, buffers, self.request.plan.fetches, metadata)
+
+
+def rows_of(buffer: Buffer, rows: int, start: int, stop: int) -> Buffer:
+    """Part of a buffer that holds `rows`, without a copy."""
+    stride = len(buffer) // rows
+    whole = memoryview(buffer) if isinstance(buffer, bytes) else buffer
+    return whole[start * stride : stop * stride]
+
+
+def check_agreement(layouts: Sequence[Layout], piece_name: str) -> None:
+    for index, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise SessionError(
+                Code.FAILED_PRECONDITION,
+                f"{piece_name} {index} gave {_described(layout)} but {piece_name} 0 gave "
+                f"{_described(layouts[0])}, so they cannot be joined",
+            )
+
+
+def _described(layout: Layout) -> str:
+    return ", ".join(f"{name!r} {dtype}{list(shape)}" for name, dtype, shape in layout)

@@ -1,0 +1,84 @@
+"""Merges tasks into the feeds of one run, and splits its outputs back."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from carpool_batching.dtypes import STRING_DTYPES, Array
+from carpool_batching.errors import Code, SessionError
+from carpool_batching.layout import Buffer, Layout, TensorInfo, flatten, unflatten
+from carpool_batching.padding import Padding
+from carpool_batching.task import Task
+
+
+def join(tensor: TensorInfo, buffers: Sequence[Buffer]) -> Buffer:
+    """One writable buffer of its own that holds all of `buffers`."""
+    if tensor.dtype in STRING_DTYPES:
+        return np.concatenate(buffers)
+    return memoryview(bytearray().join(buffers))
+
+
+def with_rows(layout: Layout, rows: int) -> Layout:
+    return tuple([TensorInfo(name, dtype, (rows, *shape[1:])) for name, dtype, shape in layout])
+
+
+def feeds_of(task: Task, copy: bool) -> dict[str, Array]:
+    """The feeds of a task that runs as it came."""
+    feeds = unflatten(task.plan.layout, task.buffers)
+    # Bytes from a message start anywhere, and compiled kernels assume that elements are aligned.
+    return {name: x.copy() if copy or not x.flags.aligned else x for name, x in feeds.items()}
+
+
+def needs_padding(tasks: Sequence[Task]) -> Padding | None:
+    """The padding to apply, if these tasks differ in length."""
+    padding = tasks[0].plan.padding
+    if padding is None or len({with_rows(plan.layout, 0) for plan in {t.plan for t in tasks}}) == 1:
+        return None
+    return padding
+
+
+def merge(tasks: Sequence[Task], rows: int, padded_rows: int) -> dict[str, Array]:
+    """Feeds of `padded_rows`, for tasks of one shape. Rows to spare repeat a real one."""
+    first = tasks[0]
+    feeds = {}
+    for index, tensor in enumerate(with_rows(first.plan.layout, padded_rows)):
+        buffers = [task.buffers[index] for task in tasks]
+        if padded_rows > rows:
+            buffers += [buffers[0][: len(buffers[0]) // first.plan.rows]] * (padded_rows - rows)
+        feeds[tensor.name] = tensor.view(join(tensor, buffers))
+    return feeds
+
+
+def check_rows(layout: Layout, rows: int) -> None:
+    for name, _, shape in layout:
+        if shape[:1] != (rows,):
+            raise SessionError(
+                Code.FAILED_PRECONDITION,
+                f"output {name!r} has shape {list(shape)}, but batching needs one row for each "
+                f"of the {rows} input rows",
+            )
+
+
+def split(
+    layout: Layout, buffers: Sequence[Buffer], tasks: Sequence[Task], padded_rows: int
+) -> list[tuple[Layout, list[Buffer]]]:
+    """Each task's rows of a run's outputs, without a copy. Tasks of one size share a layout."""
+    layouts = {rows: with_rows(layout, rows) for rows in {task.plan.rows for task in tasks}}
+    strides = [(buffer, len(buffer) // (padded_rows or 1)) for buffer in buffers]
+    parts, start = [], 0
+    for task in tasks:
+        rows = task.plan.rows
+        end = start + rows
+        parts.append((layouts[rows], [whole[start * n : end * n] for whole, n in strides]))
+        start = end
+    return parts
+
+
+def split_padded(
+    padding: Padding,
+    outputs: Mapping[str, Array],
+    feeds: Mapping[str, Array],
+    tasks: Sequence[Task],
+) -> list[tuple[Layout, list[Buffer]]]:
+    parts = {name: padding.split(name, output, feeds, tasks) for name, output in outputs.items()}
+    return [flatten({name: parts[name][place] for name in parts}) for place in range(len(tasks))]

@@ -1,0 +1,41 @@
+"""Policies decide which waiting requests run, and when. `base` has the contract."""
+
+from carpool_batching.options import BatchingOptions
+from carpool_batching.policy.base import (
+    Batch,
+    Decision,
+    Instances,
+    Load,
+    Policy,
+    Run,
+    Shed,
+    Wait,
+    Waiting,
+    first_rows,
+)
+from carpool_batching.policy.cost import CostPoint
+from carpool_batching.policy.fixed import FixedPolicy
+from carpool_batching.policy.learned import LearnedPolicy
+
+__all__ = [
+    "Batch",
+    "CostPoint",
+    "Decision",
+    "FixedPolicy",
+    "Instances",
+    "LearnedPolicy",
+    "Load",
+    "Policy",
+    "Run",
+    "Shed",
+    "Wait",
+    "Waiting",
+    "first_rows",
+    "policy_for",
+]
+
+
+def policy_for(options: BatchingOptions) -> Policy:
+    if options.policy is not None:
+        return options.policy(options)
+    return LearnedPolicy(options) if options.batch_timeout_ms is None else FixedPolicy(options)

@@ -1,0 +1,54 @@
+"""Which requests of different lengths should share a batch.
+
+Every group holds the first task of the queue, so no length starves.
+"""
+
+from collections.abc import Sequence
+
+from carpool_batching.policy.cost import CostModel
+from carpool_batching.task import Task
+
+# How far into the queue to look for company, and how many lengths to consider padding to.
+_LOOK_AHEAD = 512
+_LENGTHS_TRIED = 6
+
+
+def nearest_in_length(tasks: Sequence[Task]) -> list[Task]:
+    """The first task, then the others of its priority or above by how near they are in length."""
+    first = tasks[0]
+    return sorted(
+        tasks[:_LOOK_AHEAD],
+        key=lambda task: (task.priority < first.priority, abs(task.plan.width - first.plan.width)),
+    )
+
+
+def most_useful_group(tasks: Sequence[Task], max_rows: int, costs: CostModel) -> list[Task]:
+    """The group that gets through the most elements a second, not counting padding."""
+    first = tasks[0]
+    others = sorted(tasks[1:_LOOK_AHEAD], key=lambda task: -task.plan.width)
+    longer = sorted({task.plan.width for task in others if task.plan.width > first.plan.width})
+    stride = len(longer) // _LENGTHS_TRIED + 1
+    best_rate, best = 0.0, [first]
+    for width in (first.plan.width, *reversed(longer[::-stride])):
+        fitting = [task for task in others if task.plan.width <= width]
+        rate, group = _best_at_width(first, fitting, width, max_rows, costs)
+        if rate > best_rate:
+            best_rate, best = rate, group
+    return best
+
+
+def _best_at_width(
+    first: Task, longest_first: Sequence[Task], width: int, max_rows: int, costs: CostModel
+) -> tuple[float, list[Task]]:
+    group, rows, useful = [first], first.rows, first.rows * first.plan.width
+    best_rate, best_count = useful / (costs.estimate(rows, width) or 1.0), 1
+    for task in longest_first:
+        rows += task.rows
+        if rows > max_rows:
+            break
+        group.append(task)
+        useful += task.rows * task.plan.width
+        rate = useful / (costs.estimate(rows, width) or 1.0)
+        if rate >= best_rate:
+            best_rate, best_count = rate, len(group)
+    return best_rate, group[:best_count]

@@ -1,0 +1,83 @@
+"""The default policy, which needs no settings. It only puts its parts in order."""
+
+from carpool_batching.options import BatchingOptions
+from carpool_batching.policy.base import (
+    Batch,
+    Decision,
+    Load,
+    Policy,
+    Run,
+    Wait,
+    Waiting,
+    first_rows,
+)
+from carpool_batching.policy.cost import CostModel
+from carpool_batching.policy.deadlines import DeadlineKeeper
+from carpool_batching.policy.demand import Demand
+from carpool_batching.policy.grouping import most_useful_group
+from carpool_batching.policy.pacing import Pacer
+from carpool_batching.policy.sizing import Sizer
+from carpool_batching.result import CloseReason
+from carpool_batching.task import Task
+
+# What a batch costs beside its run: waking a thread, and deciding. It is added to each sample, so
+# that for a very cheap model the noise of measuring cannot make small batches look good.
+_DISPATCH_SECONDS = 30e-6
+
+
+class LearnedPolicy(Policy):
+    def __init__(self, options: BatchingOptions) -> None:
+        self.costs = CostModel(options)
+        self._demand = Demand()
+        self._sizer = Sizer(options, self.costs)
+        self._pacer = Pacer(self.costs, self._demand)
+        self._deadlines = DeadlineKeeper(self.costs, self._sizer)
+
+    def admit(self, task: Task, elements_ahead: int, load: Load, now: float) -> bool:
+        return self._deadlines.admit(task, elements_ahead, load, now)
+
+    def decide(self, waiting: Waiting, load: Load, now: float) -> Decision:
+        first = waiting.tasks[0]
+        rows, width = first.rows, first.plan.width
+        alone = len(waiting.tasks) == 1 and self._demand.peak_rows <= rows
+        if alone or rows >= waiting.max_rows:
+            reason = CloseReason.FULL if rows >= waiting.max_rows else CloseReason.IDLE
+            run = Run([first], reason, self.costs.estimate(rows, width))
+            return self._deadlines.fit(run, waiting, load, now)
+
+        limit = max(rows, min(waiting.max_rows, self._pacer.share(load, width, now)))
+        reason = CloseReason.IDLE
+        if waiting.rows < limit:
+            target = self._sizer.best(limit, rows, width)
+            until = self._pacer.wait_until(waiting, target, load, now)
+            if now < until:
+                return Wait(until)
+            if until > first.arrived:
+                reason = CloseReason.TIMEOUT
+        run = self._select(waiting, min(limit, waiting.rows), reason)
+        return self._deadlines.fit(run, waiting, load, now)
+
+    def record(self, batch: Batch, seconds: float | None, load: Load, now: float) -> None:
+        self._demand.record(batch, load.queued_rows + load.running_rows, now)
+        if seconds is not None:
+            width = max([task.plan.width for task in batch.tasks])
+            self.costs.record(batch.rows, width, seconds + _DISPATCH_SECONDS)
+
+    def _select(self, waiting: Waiting, limit: int, reason: CloseReason) -> Run:
+        """Picks the tasks to run. `reason` stands if that is all of them."""
+        first = waiting.tasks[0]
+        width = first.plan.width
+        size, probing = self._sizer.choose(limit, first.rows, width)
+        if probing:
+            reason = CloseReason.PROBE
+        elif size == waiting.max_rows:
+            reason = CloseReason.FULL
+        elif size < waiting.rows:
+            reason = CloseReason.BEST_RATE
+        tasks = first_rows(waiting.tasks, size)
+        if first.plan.padding is not None and any(t.plan.width != width for t in tasks):
+            group = most_useful_group(waiting.tasks, size, self.costs)
+            if len(group) < len(tasks):
+                reason = CloseReason.LENGTH
+            tasks, width = group, max(task.plan.width for task in group)
+        return Run(tasks, reason, self.costs.estimate(sum([task.rows for task in tasks]), width))

@@ -1,0 +1,133 @@
+"""Runs one batch on a pool thread: merge, run the wrapped session, split."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from carpool_batching import merging
+from carpool_batching.errors import Code, InvalidInput, SessionError, as_session_error
+from carpool_batching.isolation import Isolator, Outcomes
+from carpool_batching.layout import Buffer, Layout, flatten, unflatten
+from carpool_batching.observer import Drop, Observer, RunReport
+from carpool_batching.policy import Batch
+from carpool_batching.pool import PoolOptions
+from carpool_batching.result import Result, RunMetadata
+from carpool_batching.session import RunOptions, Session, Tensors
+from carpool_batching.task import Task
+
+
+class Runner:
+    def __init__(self, session: Session, observer: Observer, clock: Callable[[], float]) -> None:
+        self._session = session
+        self._observer = observer
+        self._clock = clock
+        self._isolator = Isolator()
+        # When each thread that is inside the model went in. A thread writes only its own entry.
+        self._entered: dict[int, float] = {}
+
+    def execute(self, batch: Batch, pool: PoolOptions) -> tuple[Outcomes, bool]:
+        """Returns every task's outcome, and whether one successful run gave them all."""
+        outcomes, attempts = self._isolator.run(batch.tasks, partial(self._attempt, batch, pool))
+        return outcomes, attempts == 1 and isinstance(outcomes[0][1], Result)
+
+    def longest_call_seconds(self) -> float:
+        now = self._clock()
+        return now - min(self._entered.copy().values(), default=now)
+
+    def _attempt(
+        self, batch: Batch, pool: PoolOptions, tasks: Sequence[Task], reruns: int
+    ) -> Outcomes | SessionError:
+        started = self._clock()
+        if reruns and (gone := self._all_gone(tasks, started)):
+            return gone
+        plan = tasks[0].plan
+        rows = sum([task.plan.rows for task in tasks])
+        padded_rows = plan.options.padded_rows(rows)
+        elements = sum([task.rows * task.plan.width for task in tasks])
+        fed, error = elements, None
+        try:
+            parts, fed = self._run(tasks, rows, padded_rows, pool)
+        except BaseException as raised:  # A model that calls sys.exit must not end this thread.
+            error = as_session_error(raised)
+        seconds, padding_rows, reason = self._clock() - started, padded_rows - rows, batch.reason
+        padding = max(0, fed - elements)
+        self._observer.on_run(
+            RunReport(
+                rows, padding_rows, elements, padding, seconds, reason, reruns > 0, bool(error)
+            )
+        )
+        if error:
+            return error
+        outcomes: Outcomes = []
+        for task, (layout, buffers) in zip(tasks, parts, strict=True):
+            waited, share = batch.started - task.arrived, task.rows * task.plan.width / elements
+            metadata = RunMetadata(
+                waited, seconds, seconds * share, rows, padding_rows, reruns, reason
+            )
+            outcomes.append((task, Result(layout, buffers, task.plan.fetches, metadata)))
+        return outcomes
+
+    def _run(
+        self, tasks: Sequence[Task], rows: int, padded_rows: int, pool: PoolOptions
+    ) -> tuple[list[tuple[Layout, list[Buffer]]], int]:
+        """Returns each task's outputs, and the number of elements that the model was fed."""
+        plan = tasks[0].plan
+        padding = merging.needs_padding(tasks)
+        if padding is not None:
+            inputs = enumerate(plan.layout)
+            feeds = {tensor.name: padding.merge(tasks, i, padded_rows) for i, tensor in inputs}
+        elif len(tasks) == 1 and padded_rows == rows:
+            feeds = merging.feeds_of(tasks[0], copy=self._session.shares_memory)
+        else:
+            feeds = merging.merge(tasks, rows, padded_rows)
+        layout, buffers = self._own(self._call(feeds, tasks, pool), plan.fetches)
+        fed = sum([feed.size for feed in feeds.values()])
+        if not plan.merges:
+            return [(layout, buffers)], fed
+        merging.check_rows(layout, padded_rows)
+        if padding is not None:
+            return merging.split_padded(padding, unflatten(layout, buffers), feeds, tasks), fed
+        if len(tasks) == 1 and padded_rows == rows:
+            return [(layout, buffers)], fed
+        return merging.split(layout, buffers, tasks, padded_rows), fed
+
+    def _call(self, feeds: Tensors, tasks: Sequence[Task], pool: PoolOptions) -> Tensors:
+        plan = tasks[0].plan
+        deadline = max([task.deadline for task in tasks])
+        options = RunOptions(
+            deadline=deadline if deadline < math.inf else None,
+            priority=max([task.priority for task in tasks]),
+            # One caller's cancellation must never stop a run that others are in.
+            cancellation=tasks[0] if len(tasks) == 1 else None,
+            pool=plan.pool,
+            parameters=plan.parameters,
+            intra_op_threads=pool.intra_op_threads,
+        )
+        thread = threading.get_ident()
+        self._entered[thread] = self._clock()
+        try:
+            return self._session.run(feeds, plan.fetches or None, plan.targets, options)
+        finally:
+            del self._entered[thread]
+
+    def _own(self, outputs: Tensors, fetches: Sequence[str]) -> tuple[Layout, list[Buffer]]:
+        """The outputs that were asked for, in memory that the next run will not overwrite."""
+        try:
+            layout, buffers = flatten({name: outputs[name] for name in fetches or outputs})
+        except KeyError as missing:
+            raise SessionError(Code.INTERNAL, f"the model gave no output {missing}") from None
+        except InvalidInput as error:
+            raise SessionError(Code.INTERNAL, f"the model gave a bad output: {error}") from None
+        if self._session.shares_memory:
+            buffers = [merging.join(t, [buffer]) for t, buffer in zip(layout, buffers, strict=True)]
+        return layout, buffers
+
+    def _all_gone(self, tasks: Sequence[Task], now: float) -> Outcomes | None:
+        """Spares a second run that nobody is waiting for."""
+        if not all(task.cancelled or task.deadline <= now for task in tasks):
+            return None
+        reasons = [Drop.CANCELLED if task.cancelled else Drop.EXPIRED for task in tasks]
+        for reason in reasons:
+            self._observer.on_drop(reason)
+        return [(task, reason.error()) for task, reason in zip(tasks, reasons, strict=True)]

@@ -1,0 +1,97 @@
+"""Sessions that take a request without making a thread wait for it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from queue import Empty, SimpleQueue
+
+import numpy.typing as npt
+
+from carpool_batching.cancellation import CancellationToken
+from carpool_batching.errors import Code, SessionError
+from carpool_batching.layout import Layout, flatten
+from carpool_batching.result import Result
+from carpool_batching.scheduler import Scheduler
+from carpool_batching.session import DEFAULT_OPTIONS, RunOptions, Session
+from carpool_batching.task import CallbackTask, Outcome, Plan, Task
+
+
+class ScheduledSession(Session):
+    """Offers three ways in, each built on the one before.
+
+    A server calls `prepare` once for a layout, `enqueue` for each request and `scheduler.wake` for
+    each burst. `submit` does all three for arrays. `run` is `submit` plus a wait.
+    """
+
+    scheduler: Scheduler
+    shares_memory = False
+
+    @abstractmethod
+    def prepare(
+        self,
+        layout: Layout,
+        fetches: Sequence[str] | None = None,
+        targets: Sequence[str] = (),
+        options: RunOptions = DEFAULT_OPTIONS,
+    ) -> Plan:
+        """Checks all of a request but its data. Of `options`, `pool` and `parameters` count."""
+
+    @abstractmethod
+    def enqueue(self, task: Task) -> None:
+        """Either raises `SessionError`, or completes the task exactly once. It never blocks."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Takes no more requests and fails those not yet running. `close` would run them."""
+
+    def submit(
+        self,
+        feeds: Mapping[str, npt.ArrayLike],
+        fetches: Sequence[str] | None = None,
+        targets: Sequence[str] = (),
+        options: RunOptions = DEFAULT_OPTIONS,
+        *,
+        on_done: Callable[[Outcome], object],
+    ) -> CancellationToken:
+        """Returns at once, with a token that cancels the request.
+
+        `on_done` gets a `Result` or a `SessionError`, exactly once, on any thread, and must not
+        block. Leave the feeds unchanged until then.
+        """
+        try:
+            layout, buffers = flatten(feeds)
+            plan = self.prepare(layout, fetches, targets, options)
+        except SessionError as error:
+            on_done(error)
+            return CancellationToken()
+        deadline = math.inf if options.deadline is None else options.deadline
+        task = CallbackTask(
+            plan, buffers, on_done, deadline, options.priority, options.cancellation
+        )
+        try:
+            self.enqueue(task)
+        except SessionError as error:
+            task.complete(error)
+        self.scheduler.wake()
+        return task
+
+    def run(
+        self,
+        feeds: Mapping[str, npt.ArrayLike],
+        fetches: Sequence[str] | None = None,
+        targets: Sequence[str] = (),
+        options: RunOptions = DEFAULT_OPTIONS,
+    ) -> Result:
+        done: SimpleQueue[Outcome] = SimpleQueue()
+        token = self.submit(feeds, fetches, targets, options, on_done=done.put)
+        timeout = None
+        if options.deadline is not None and options.deadline < math.inf:
+            timeout = max(0.0, options.deadline - self.scheduler.clock())
+        try:
+            outcome = done.get(timeout=timeout)
+        except Empty:
+            token.cancel()
+            raise SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed") from None
+        if isinstance(outcome, SessionError):
+            raise outcome
+        return outcome

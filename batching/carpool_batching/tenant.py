@@ -1,0 +1,171 @@
+"""One session's place in a scheduler: its backlog behind the scheduler's lock.
+
+`_unfinished` counts the tasks that were accepted and whose callbacks have not yet returned, so
+that `close` returns only when every caller has been answered.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Sequence
+
+from carpool_batching.backlog import Backlog, Dropped
+from carpool_batching.errors import SessionClosed
+from carpool_batching.observer import Drop, Observer
+from carpool_batching.policy import Batch, CostPoint, LearnedPolicy
+from carpool_batching.pool import Pool
+from carpool_batching.runner import Runner
+from carpool_batching.scheduler import Scheduler
+from carpool_batching.task import Outcome, Task
+
+logger = logging.getLogger(__name__)
+
+
+class Tenant:
+    def __init__(
+        self, scheduler: Scheduler, backlog: Backlog, runner: Runner, observer: Observer
+    ) -> None:
+        self.runner = runner
+        self.instances = backlog.instances
+        self._scheduler = scheduler
+        self._lock = scheduler.lock
+        self._backlog = backlog
+        self._observer = observer
+        self._unfinished = 0
+        self._all_finished = threading.Condition(self._lock)
+        self._aborted = False
+
+    def add(self, task: Task) -> None:
+        """Queues a task from outside, or raises why not. It does not wake a thread."""
+        task.tenant = self
+        with self._lock:
+            now = self._scheduler.clock()
+            refusal = self._refusal(task, now)
+            if refusal is None:
+                self._queue(task, now)
+                return
+        raise self._refuse(refusal)
+
+    def hold(self, task: Task) -> None:
+        """Accepts a task that will be queued in pieces, or raises why not."""
+        with self._lock:
+            refusal = self._refusal(task, self._scheduler.clock())
+            if refusal is None:
+                self._backlog.hold(task)
+                self._unfinished += 1
+                return
+        raise self._refuse(refusal)
+
+    def add_piece(self, piece: Task) -> None:
+        """Queues part of a held task, whatever the limits, and even while closing."""
+        piece.tenant = self
+        with self._lock:
+            if not (piece.cancelled or self._aborted):
+                self._queue(piece, self._scheduler.clock())
+                return
+        raise (Drop.CANCELLED if piece.cancelled else Drop.ABORTED).error()
+
+    def release(self, task: Task, outcome: Outcome) -> None:
+        """Completes a held task."""
+        with self._lock:
+            self._backlog.release(task)
+        self.deliver([(task, outcome)])
+
+    def withdraw(self, task: Task) -> None:
+        with self._lock:
+            was_waiting = self._backlog.withdraw(task)
+        if was_waiting:
+            self.fail([(task, Drop.CANCELLED)])
+
+    def fail(self, dropped: Dropped) -> None:
+        for _, reason in dropped:
+            self._observer.on_drop(reason)
+        self.deliver([(task, reason.error()) for task, reason in dropped])
+
+    def deliver(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
+        for task, outcome in outcomes:
+            try:
+                task.complete(outcome)
+            except Exception:
+                logger.exception("A completion callback raised")
+        with self._lock:
+            self._unfinished -= len(outcomes)
+            if self._backlog.draining and not self._unfinished:
+                self._all_finished.notify_all()
+
+    def abort(self) -> None:
+        """Takes no more tasks, and fails those that are waiting."""
+        with self._lock:
+            self._backlog.draining = self._aborted = True
+            waiting = self._backlog.withdraw_all()
+        self.fail([(task, Drop.ABORTED) for task in waiting])
+
+    def close(self) -> None:
+        """Takes no more tasks, runs those that are waiting without delay, and waits for them."""
+        scheduler = self._scheduler
+        with self._lock:
+            self._backlog.draining = True
+            pools = [pool for pool in scheduler.pools.values() if self in pool.users]
+            for pool in pools:
+                pool.rouse()
+        for pool in pools:
+            while not pool.options.threads and self._unfinished and scheduler.step(pool.name):
+                pass
+        with self._lock:
+            self._all_finished.wait_for(lambda: not self._unfinished)
+            ending = [thread for pool in scheduler.pools.values() for thread in pool.leave(self)]
+        for thread in ending:
+            thread.join()
+
+    def queued_rows(self) -> int:
+        with self._lock:
+            return sum(state.load.queued_rows for state in self._backlog.signatures.values())
+
+    def cost_curves(self) -> dict[str, list[CostPoint]]:
+        with self._lock:
+            return {
+                signature: state.policy.costs.points()
+                for signature, state in self._backlog.signatures.items()
+                if isinstance(state.policy, LearnedPolicy)
+            }
+
+    # The scheduler calls the next three with its lock held.
+
+    def take(self, pool: Pool, now: float, dropped: Dropped) -> Batch | float:
+        try:
+            taken = self._backlog.take(pool.name, now, dropped)
+        except Exception:
+            # A faulty policy must cost neither the pool its thread nor the callers an answer.
+            logger.exception("The batching policy raised")
+            dropped.extend((task, Drop.POLICY_FAILED) for task in self._backlog.withdraw_all())
+            taken = math.inf
+        if not self._backlog.has_work_for(pool.name):
+            pool.waiting.discard(self)
+        return taken
+
+    def finish(self, batch: Batch, seconds: float | None, now: float) -> None:
+        try:
+            self._backlog.finish(batch, seconds, now)
+        except Exception:
+            logger.exception("The batching policy raised")
+
+    def running_seconds(self, now: float) -> float:
+        return sum(now - batch.started for batch in self.instances.running)
+
+    def _refusal(self, task: Task, now: float) -> Drop | None:
+        if self._backlog.draining:
+            raise SessionClosed
+        # `cancel` sets its flag before it looks for the task in the queue, so one of us sees it.
+        return Drop.CANCELLED if task.cancelled else self._backlog.refusal(task, now)
+
+    def _refuse(self, reason: Drop) -> Exception:
+        self._observer.on_drop(reason)
+        return reason.error()
+
+    def _queue(self, task: Task, now: float) -> None:
+        self._backlog.add(task, now)
+        self._unfinished += 1
+        pool = self._scheduler.pools[task.plan.pool]
+        if self not in pool.waiting:
+            pool.expect(self)
+        self._scheduler.stirred.add(pool)
