@@ -41,8 +41,9 @@ def test_runs_in_another_process_with_capped_threads(worker, session):
 
 
 @pytest.mark.parametrize("dtype", sorted(NUMPY_DTYPES.keys() - STRING_DTYPES))
-def test_numbers_cross_unchanged(session, dtype):
-    grid = np.arange(24).reshape(2, 3, 4).astype(NUMPY_DTYPES[dtype])
+@pytest.mark.parametrize("width", [4, 20_000])
+def test_numbers_cross_unchanged(session, dtype, width):
+    grid = (np.arange(6 * width) % 101).reshape(2, 3, width).astype(NUMPY_DTYPES[dtype])
     feeds = {
         "grid": grid,
         "transposed": grid.T,
@@ -80,6 +81,10 @@ def test_tensors_larger_than_the_sockets_buffer_cross(session):
     feeds = {"a": np.arange(3_000_001), "b": np.arange(0), "c": np.arange(7, dtype=np.int8)}
     outputs = session.run(feeds)
     assert all(np.array_equal(outputs[name], feeds[name]) for name in feeds)
+
+
+def test_big_endian_numbers_keep_their_values(session):
+    assert session.run({"x": np.array([1, 258], ">i4")})["x"].tolist() == [1, 258]
 
 
 def test_outputs_outlive_the_next_run(session):

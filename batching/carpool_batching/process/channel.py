@@ -26,6 +26,7 @@ from carpool_batching.session import Tensors
 _PREFIX = struct.Struct("=IId")  # Bytes of head, bytes of layout, deadline.
 _SMALL_BYTES = 64 << 10  # Up to here, a copy costs less than another system call.
 _SOCKET_BUFFER_BYTES = 1 << 20
+_NUMBER_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items() if not dtype.hasobject}
 
 
 class Message(NamedTuple):
@@ -36,16 +37,11 @@ class Message(NamedTuple):
 
 def encode(head: bytes, tensors: Tensors, deadline: float | None = None) -> list[Buffer]:
     """Returns a message as buffers to write. Raises `InvalidInput` for an unusable tensor."""
-    layout, buffers = flatten(tensors)
-    described = _encode_layout(layout)
-    prefix = _PREFIX.pack(len(head), len(described), math.inf if deadline is None else deadline)
-    parts = [prefix + head + described]
-    for info, buffer in zip(layout, buffers, strict=True):
-        if info.dtype in STRING_DTYPES:
-            parts += _encode_strings(buffer.tolist(), info.dtype)
-        else:
-            parts.append(buffer)
-    return [b"".join(parts)] if sum(map(len, parts)) <= _SMALL_BYTES else parts
+    layout, body = _encode_small_numbers(tensors) or _encode_any(tensors)
+    prefix = _PREFIX.pack(len(head), len(layout), math.inf if deadline is None else deadline)
+    if sum(map(len, body)) <= _SMALL_BYTES:
+        return [b"".join([prefix, head, layout, *body])]
+    return [prefix + head + layout, *body]
 
 
 class Channel:
@@ -81,11 +77,11 @@ class Channel:
             raise EOFError
         return data
 
-    def _read_tensor(self, info: TensorInfo) -> Array:
+    def _read_tensor(self, info: TensorInfo) -> Buffer:
         if info.dtype in STRING_DTYPES:
             return self._read_strings(info)
-        array = np.empty(info.shape, NUMPY_DTYPES[info.dtype])
-        if self._reader.readinto(array.ravel().view(np.uint8).data) != array.nbytes:
+        array: Buffer = np.empty(info.shape, NUMPY_DTYPES[info.dtype])
+        if self._reader.readinto(array) != array.nbytes:
             raise EOFError
         return array
 
@@ -95,6 +91,28 @@ class Channel:
         joined = data.decode(errors="surrogatepass") if info.dtype == "string" else data
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         return info.view(np.fromiter((joined[a:b] for a, b in bounds), object, info.size))
+
+
+def _encode_small_numbers(tensors: Tensors) -> tuple[bytes, list[Buffer]] | None:
+    """The usual case, in a fraction of the steps that `flatten` takes."""
+    layout, body = [], []
+    for name in sorted(tensors):
+        array = tensors[name]
+        dtype = _NUMBER_NAMES.get(array.dtype) if type(array) is np.ndarray else None
+        if dtype is None or array.nbytes > _SMALL_BYTES:
+            return None
+        layout.append((name, dtype, array.shape))
+        body.append(array.tobytes())
+    return _encode_layout(tuple(layout)), body
+
+
+def _encode_any(tensors: Tensors) -> tuple[bytes, list[Buffer]]:
+    layout, buffers = flatten(tensors)
+    body = []
+    for info, buffer in zip(layout, buffers, strict=True):
+        is_strings = info.dtype in STRING_DTYPES
+        body += _encode_strings(buffer.tolist(), info.dtype) if is_strings else [buffer]
+    return _encode_layout(layout), body
 
 
 def _encode_strings(items: list[Buffer], dtype: str) -> list[Buffer]:

@@ -81,6 +81,8 @@ class ChildProcess:
 
     def has_spoken(self, timeout: float) -> bool:
         """Waits for the child to send something or to end."""
+        if self._ended:
+            return True
         poll = select.poll()
         poll.register(self._channel.socket, select.POLLIN)
         return bool(poll.poll(1000 * min(max(timeout, 0.0), _LONGEST_POLL_S)))
