@@ -1,0 +1,92 @@
+"""One URL's folder in the cache, where files appear only whole and in whole sets.
+
+    files/      the copies, which are scanned like any local source
+    stamps/     for each copy, the remote stamp that it was made from
+    staging/    files/ and stamps/ of the set being downloaded; thrown away after a crash
+    ready/      staging/, renamed once complete; moved into place, after a crash too
+
+A new folder arrives in one rename. Copies that have not changed are never touched, so their
+fingerprints stay the same.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from carpool_server.backends import MODEL_SUFFIXES
+
+
+class Cache:
+    """Everything but `files` is for use inside `writing`, which other processes wait for."""
+
+    def __init__(self, url: str, cache_dir: Path | None) -> None:
+        if cache_dir is None:
+            cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "carpool")
+        key = hashlib.sha256(os.fsencode(url.rstrip("/"))).hexdigest()[:16]
+        self._root = cache_dir.absolute() / key
+        self.files = self._root / "files"
+        self._staging, self._ready = self._root / "staging", self._root / "ready"
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        self._root.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._root / "lock"):
+            self._move_in()
+            self.discard()
+            yield
+
+    def get(self, file: str, stamp: str, download: Callable[[Path], None]) -> Path:
+        """Returns where a copy of `file` with that `stamp` is, after staging one if need be."""
+        relative = Path(file).relative_to(self.files)
+        for base in (self._root, self._staging):
+            copy, record = base / "files" / relative, base / "stamps" / relative
+            if copy.is_file() and record.is_file() and record.read_text("utf-8") == stamp:
+                return copy
+        download(copy)
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(stamp, "utf-8")
+        return copy
+
+    def publish(self) -> None:
+        if self._staging.exists():
+            self._staging.rename(self._ready)
+            self._move_in()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def prune(self, keep: Callable[[Path], bool]) -> None:
+        """Deletes the other copies, and the folders that this leaves empty."""
+        for parent, _, names in os.walk(self.files, topdown=False):
+            folder = Path(parent)
+            records = self._root / "stamps" / folder.relative_to(self.files)
+            for name in names:
+                if not keep(folder / name):
+                    (folder / name).unlink()
+                    (records / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                folder.rmdir()
+                records.rmdir()
+
+    def _move_in(self) -> None:
+        if self._ready.exists():
+            _move(self._ready, self._root)
+
+
+def _move(source: Path, target: Path) -> None:
+    if source.is_dir() and target.is_dir():
+        # A model file goes last, so that whoever sees it finds what it needs.
+        for entry in sorted(source.iterdir(), key=lambda e: e.suffix in (*MODEL_SUFFIXES, ".pb")):
+            _move(entry, target / entry.name)
+        source.rmdir()
+        return
+    if target.is_dir():
+        shutil.rmtree(target)
+    elif source.is_dir():
+        target.unlink(missing_ok=True)
+    source.replace(target)

@@ -1,0 +1,100 @@
+"""Which of a folder's files is the model. Pure functions of names."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.models.found import Fault
+from carpool_server.models.tree import Listing, split_suffix
+
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+# Triton keeps a SavedModel, or an ONNX model with its weights, in a folder with one of these names.
+_MODEL_FOLDERS = ("model.savedmodel", "model.onnx")
+_UNSUPPORTED = {
+    suffix: description
+    for description, suffixes in {
+        "a TensorRT engine": ".plan .engine .trt",
+        "a frozen TensorFlow graph": ".graphdef .pb",
+        "a TensorFlow Lite model": ".tflite",
+        "a Keras model": ".h5 .keras",
+        "a checkpoint of weights": ".pth .ckpt .safetensors pytorch_model.bin",
+        "a GGUF model": ".gguf",
+        "a pickle": ".pkl .pickle .joblib",
+        "an OpenVINO model": "model.xml",
+        "an XGBoost model": ".ubj .bst xgboost.json xgboost.model",
+        "a Core ML model": ".mlmodel",
+        "a PaddlePaddle model": ".pdmodel",
+        "a DALI pipeline": ".dali",
+    }.items()
+    for suffix in suffixes.split()
+}
+
+
+class Choice(NamedTuple):
+    """The chosen entry of a folder, which is `""` for the folder itself; or why there is none."""
+
+    entry: str = ""
+    fault: Fault | None = None
+    reason: str = ""
+
+
+def is_generic(filename: str) -> bool:
+    """Whether the name says only that this is the model of its folder."""
+    return split_suffix(filename)[0].lower() == "model" or filename in SAVED_MODEL_FILES
+
+
+def is_weights(filename: str) -> bool:
+    """Whether it is a model file that is not code."""
+    suffix = split_suffix(filename)[1]
+    return suffix in MODEL_SUFFIXES and suffix != ".py"
+
+
+def why_unsupported(filename: str) -> str | None:
+    description = _UNSUPPORTED.get(filename.lower()) or _UNSUPPORTED.get(split_suffix(filename)[1])
+    return description and (
+        f"{filename!r} is {description}, which Carpool does not load; export it to ONNX, or load "
+        "it from a model.py"
+    )
+
+
+def choose_generic(listing: Listing) -> Choice | None:
+    """Looks for a model by its usual name. `model.py` wins, since it may load any of the others."""
+    if "model.py" in listing.files:
+        return Choice("model.py")
+    entries = [name for name in listing.files if is_generic(name) and is_weights(name)]
+    entries += [name for name in _MODEL_FOLDERS if name in listing.folders]
+    saved_model = [name for name in SAVED_MODEL_FILES if name in listing.files][:1]
+    if saved_model and not entries:
+        return Choice()
+    return _only(entries + saved_model)
+
+
+@lru_cache(maxsize=4096)
+def choose(listing: Listing, any_script: bool) -> Choice:
+    """Picks the model in a folder.
+
+    Loading a script runs it, so one that is not called `model.py` counts only where
+    `any_script` says that the folder is known to be a model's.
+    """
+    weights = [name for name in listing.files if is_weights(name)]
+    if choice := choose_generic(listing) or _only(weights):
+        return choice
+    unsupported = sorted(filter(why_unsupported, listing.files), key=is_generic, reverse=True)
+    scripts = [name for name in listing.files if name.endswith(".py") and name != "__init__.py"]
+    # A script beside model.plan is taken for what built it, and beside other data for its loader.
+    if any_script and not any(map(is_generic, unsupported)) and (choice := _only(scripts)):
+        return choice
+    if unsupported:
+        return Choice(fault=Fault.UNSUPPORTED, reason=why_unsupported(unsupported[0]) or "")
+    return Choice(fault=Fault.EMPTY, reason="there is no model file yet")
+
+
+def _only(names: Sequence[str]) -> Choice | None:
+    if len(names) <= 1:
+        return Choice(names[0]) if names else None
+    listed = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
+    return Choice(
+        fault=Fault.AMBIGUOUS,
+        reason=f"any of {listed} could be the model; keep one, or serve one by its own path",
+    )

@@ -1,0 +1,264 @@
+"""Tells a model file, a model folder and a repository apart, and finds the models in each.
+
+It only lists folders: no file is opened, and no fingerprint is taken.
+"""
+
+import re
+import zlib
+from collections import defaultdict
+from functools import lru_cache
+from pathlib import Path
+
+from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.models import formats
+from carpool_server.models.found import (
+    Fault,
+    FoundModel,
+    FoundVersion,
+    Problem,
+    Scan,
+    by_name,
+    unreadable,
+)
+from carpool_server.models.tree import Listing, Tree, is_file, split, split_suffix
+from carpool_server.names import NAME_RULE, name_from
+
+SETTINGS_FILE = "carpool.toml"
+TRITON_CONFIG = "config.pbtxt"
+HUB_CONFIG = "config.json"
+_VERSION = re.compile(r"0*[0-9]{1,18}")
+# The top of a Hugging Face repository, in that hub's cache or in Carpool's.
+_HUB_ROOT = re.compile(r".*/models--(?:[^/]+--)?([^/]+)(?:/snapshots/[^/]+)?", re.DOTALL)
+
+_path = lru_cache(maxsize=2**15)(Path)
+
+
+class Finder:
+    """Looks at one source, again and again.
+
+    A folder that has been a repository stays one while it holds a model, so that a file dropped
+    at its top by mistake cannot turn it into a single model and unload the rest.
+    """
+
+    def __init__(self, tree: Tree, path: str, name: str | None) -> None:
+        self._tree = tree
+        self._path = path
+        self._name = name
+        self._was_repository = False
+
+    def find(self) -> Scan:
+        try:
+            if self._tree.is_folder(self._path):
+                models = self._models_in(self._path)
+            else:
+                models = [self._file_model(self._path)]
+        except OSError as error:
+            return Scan(problem=unreadable(self._path, error))
+        if not models:
+            return Scan(problem=Problem(Fault.EMPTY, f"there are no models in {self._path!r}"))
+        return Scan(by_name(models))
+
+    def _models_in(self, folder: str) -> list[FoundModel]:
+        listing = self._tree.list(folder)
+        if self._was_repository and _any_servable(members := self._members(folder, listing)):
+            return members
+        itself = self._top_folder_model(folder, listing)
+        if _is_numbered(itself) and _any_servable([itself]):
+            return [itself]
+        members = self._members(folder, listing)
+        if not self._is_repository(folder, listing, itself, members):
+            return [itself]
+        if self._name:
+            message = f"{folder!r} is a repository of models, and a name can be given to only one"
+            return [FoundModel(self._name, Path(folder), problem=Problem(Fault.BAD_NAME, message))]
+        self._was_repository = _any_servable(members)
+        return members
+
+    def _is_repository(
+        self, folder: str, listing: Listing, itself: FoundModel, members: list[FoundModel]
+    ) -> bool:
+        """Weighs a folder as one model, `itself`, against the `members` that it would have."""
+        if any(map(_has_usual_versions, members)):
+            return True
+        if formats.choose_generic(listing) or _is_hub_repository(folder, listing):
+            return False
+        if self._name or itself.settings_file or itself.triton_config:
+            in_folders = [model for model in members if model.path.name in listing.folders]
+            return not itself.versions and _any_servable(in_folders)
+        return _any_servable(members) or not itself.versions or any(map(_is_numbered, members))
+
+    def _top_folder_model(self, folder: str, listing: Listing) -> FoundModel:
+        """The source's own folder as a model. It may be one version of a model: `minilm/3`."""
+        if _VERSION.fullmatch(split(folder)[1]):
+            version = self._version(folder, any_script=True, listing=listing)
+            if version.path:
+                return self._lone_version_model(folder, folder, version)
+        name = self._name or self._folder_name(folder)
+        return self._folder_model(name, folder, listing, is_model=bool(self._name))
+
+    def _members(self, repository: str, listing: Listing) -> list[FoundModel]:
+        members = []
+        for entry in listing.folders:
+            folder = f"{repository}/{entry}"
+            try:
+                inner = self._tree.list(folder)
+            except OSError as error:
+                members.append(_model(entry, folder, unreadable(folder, error)))
+                continue
+            model = self._folder_model(entry, folder, inner, is_model=False)
+            is_empty = not (inner.files or inner.folders)
+            if model.versions or model.settings_file or model.triton_config or is_empty:
+                members.append(model)
+        files = set(listing.files)
+        for entry in filter(formats.is_weights, listing.files):
+            path, stem = f"{repository}/{entry}", split_suffix(entry)[0]
+            tomls = [toml for toml in _toml_names(stem) if toml in files]
+            version = FoundVersion(_path(repository), _path(path), owns_folder=False)
+            members.append(_model(stem, path, {1: version}, *[f"{repository}/{t}" for t in tomls]))
+        return members
+
+    def _folder_model(self, name: str, folder: str, listing: Listing, is_model: bool) -> FoundModel:
+        tomls = [toml for toml in (SETTINGS_FILE, *_toml_names(name)) if toml in listing.files]
+        triton = f"{folder}/{TRITON_CONFIG}" if TRITON_CONFIG in listing.files else None
+        versions = self._numbered_versions(folder, listing)
+        if all(map(_is_empty, versions.values())):
+            version = self._version(folder, bool(is_model or tomls or triton), listing)
+            if not _is_empty(version):
+                versions = {1: version}
+                if version.path and (own := f"{version.path.stem}.toml") in listing.files:
+                    tomls.append(own)
+        return _model(name, folder, versions, *[f"{folder}/{t}" for t in tomls], triton=triton)
+
+    def _numbered_versions(self, folder: str, listing: Listing) -> dict[int, FoundVersion]:
+        spellings = defaultdict(list)
+        for entry in listing.folders:
+            if _VERSION.fullmatch(entry):
+                spellings[int(entry)].append(entry)
+        versions = {}
+        for number, entries in sorted(spellings.items()):
+            first = f"{folder}/{entries[0]}"
+            if len(entries) == 1:
+                versions[number] = self._version(first, any_script=True)
+                continue
+            message = f"{' and '.join(entries)} in {folder!r} are the same version; keep one"
+            versions[number] = FoundVersion(_path(first), problem=Problem(Fault.AMBIGUOUS, message))
+        return versions
+
+    def _version(
+        self, folder: str, any_script: bool, listing: Listing | None = None
+    ) -> FoundVersion:
+        inside = folder
+        try:
+            listing = listing or self._tree.list(folder)
+            choice = formats.choose(listing, any_script)
+            nested = choice.entry if choice.entry in listing.folders else None
+            if _is_hub_repository(folder, listing) and not formats.choose_generic(listing):
+                nested = "onnx"
+            if nested:
+                inside = f"{folder}/{nested}"
+                choice = formats.choose(self._tree.list(inside), False)
+        except OSError as error:
+            return FoundVersion(_path(folder), problem=unreadable(inside, error))
+        if choice.fault:
+            problem = Problem(choice.fault, f"in {inside!r}, {choice.reason}")
+            return FoundVersion(_path(folder), problem=problem)
+        return FoundVersion(_path(folder), _path(f"{inside}/{choice.entry}"))
+
+    def _file_model(self, path: str) -> FoundModel:
+        folder, filename = split(path)
+        stem, suffix = split_suffix(filename)
+        if filename in formats.SAVED_MODEL_FILES:
+            version = FoundVersion(Path(folder), Path(folder))
+        elif suffix in MODEL_SUFFIXES:
+            version = FoundVersion(Path(folder), Path(path), owns_folder=False)
+        else:
+            reason = formats.why_unsupported(filename) or (
+                f"{filename!r} is not a model: expected a {', '.join(MODEL_SUFFIXES)} file, "
+                "or a folder"
+            )
+            problem = Problem(Fault.UNSUPPORTED, reason)
+            version = FoundVersion(Path(folder), problem=problem, owns_folder=False)
+        if formats.is_generic(filename):
+            return self._lone_version_model(path, folder, version)
+        name = self._name or stem
+        tomls = self._files_in(folder, *_toml_names(name), f"{stem}.toml", SETTINGS_FILE)
+        return _model(name, path, {1: version}, *tomls)
+
+    def _lone_version_model(self, path: str, folder: str, version: FoundVersion) -> FoundModel:
+        """A model that its folder names, or the folder above if that one is a version."""
+        parent, entry = split(folder)
+        home, number = (parent, int(entry)) if _VERSION.fullmatch(entry) else (folder, 1)
+        name = self._name or self._folder_name(home)
+        tomls = self._files_in(folder, *_toml_names(name), "model.toml")
+        tomls += self._files_in(home, SETTINGS_FILE)
+        triton = next(iter(self._files_in(home, TRITON_CONFIG)), None)
+        return _model(name, path, {number: version}, *tomls, triton=triton)
+
+    def _folder_name(self, folder: str) -> str:
+        parent, name = split(folder)
+        if name == "onnx" and (
+            _HUB_ROOT.fullmatch(parent) or is_file(self._tree, f"{parent}/{HUB_CONFIG}")
+        ):
+            return self._folder_name(parent)
+        hub = _HUB_ROOT.fullmatch(folder)
+        return hub[1] if hub else name or "model"
+
+    def _files_in(self, folder: str, *names: str) -> list[str]:
+        paths = (f"{folder}/{name}" for name in dict.fromkeys(names))
+        return [path for path in paths if is_file(self._tree, path)]
+
+
+def _model(
+    title: str,
+    path: str,
+    content: dict[int, FoundVersion] | Problem,
+    *tomls: str,
+    triton: str | None = None,
+) -> FoundModel:
+    """Makes a model of its versions. Of `tomls`, the first applies."""
+    if (name := name_from(title)) is None:
+        name = f"unnamed_{zlib.crc32(ascii(title).encode()):08x}"
+        message = f"{title!r} gives no name: {NAME_RULE}; rename it, or serve it as NAME=PATH"
+        content = Problem(Fault.BAD_NAME, message)
+    elif not content:
+        content = Problem(Fault.EMPTY, f"in {path!r}, there is no version or model file yet")
+    return FoundModel(
+        name,
+        _path(path),
+        versions={} if isinstance(content, Problem) else content,
+        settings_file=_path(tomls[0]) if tomls else None,
+        triton_config=_path(triton) if triton else None,
+        problem=content if isinstance(content, Problem) else None,
+    )
+
+
+def _toml_names(title: str) -> tuple[str, str]:
+    return f"{name_from(title) or title}.toml", f"{title}.toml"
+
+
+def _is_hub_repository(folder: str, listing: Listing) -> bool:
+    """Whether it is a Hugging Face repository, or a copy of one, with its exports in `onnx/`."""
+    return "onnx" in listing.folders and bool(
+        HUB_CONFIG in listing.files or _HUB_ROOT.fullmatch(folder)
+    )
+
+
+def _is_numbered(model: FoundModel) -> bool:
+    return any(version.folder.parent == model.path for version in model.versions.values())
+
+
+def _is_empty(version: FoundVersion) -> bool:
+    return version.problem is not None and version.problem.fault is Fault.EMPTY
+
+
+def _any_servable(models: list[FoundModel]) -> bool:
+    return any(version.path for model in models for version in model.versions.values())
+
+
+def _has_usual_versions(model: FoundModel) -> bool:
+    """Whether it is laid out as `<version>/model.*`, unlike a project's `checkpoints/100/a.pt`."""
+    return _is_numbered(model) and any(
+        version.path is not None
+        and (version.path == version.folder or formats.is_generic(version.path.name))
+        for version in model.versions.values()
+    )

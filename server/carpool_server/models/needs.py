@@ -1,0 +1,86 @@
+"""Every file that a version needs: what is watched on disk, and what is fetched from afar."""
+
+import errno
+import posixpath
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.models.formats import SAVED_MODEL_FILES
+from carpool_server.models.found import FoundVersion
+from carpool_server.models.tree import Tree, split, split_suffix
+
+_SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES)
+# Ends a loop of symbolic links.
+_MAX_DEPTH = 12
+
+
+class Needs:
+    """`references` gives the relative paths that a file names. Folders of more than
+    `max_entries` are left out, as too costly to go through again and again."""
+
+    def __init__(
+        self, tree: Tree, references: Callable[[str], Iterable[str]], max_entries: float
+    ) -> None:
+        self._tree = tree
+        self._references = references
+        self._max_entries = max_entries
+
+    def of(self, version: FoundVersion, path: Path) -> list[str]:
+        """Lists the files of the version whose model is at `path`."""
+        text = str(path)
+        suffix = split_suffix(split(text)[1])[1]
+        if suffix not in MODEL_SUFFIXES or path == version.folder:
+            return self.under(text, _SAVED_MODEL_PARTS)
+        if suffix == ".py" and version.owns_folder and (files := self._walk(split(text)[0])):
+            return files
+        return self.follow(text)
+
+    def under(self, folder: str, relative_paths: Iterable[str]) -> list[str]:
+        """Lists those of the paths that exist, with all that is in any that are folders."""
+        return [file for path in relative_paths for file in self._expand(f"{folder}/{path}")]
+
+    def follow(self, first: str) -> list[str]:
+        """Follows references from file to file, but never out of the first one's folder."""
+        root = split(first)[0]
+        inside = root.rstrip("/") + "/"
+        files, tried = [first], {first}
+        for file in files:
+            if file != first and not file.endswith((".py", ".onnx")):
+                continue
+            for reference in sorted(self._references(file)):
+                for folder in (root, split(file)[0]):
+                    path = posixpath.normpath(posixpath.join(folder, reference))
+                    if path not in tried and path.startswith(inside) and "\0" not in path:
+                        found = [name for name in self._expand(path) if name not in tried]
+                        tried.update(found, [path])
+                        files += found
+        return files
+
+    def _expand(self, path: str) -> list[str]:
+        try:
+            return self._walk(path) if self._tree.is_folder(path) else [path]
+        except OSError as error:
+            if error.errno in _NO_SUCH_FILE:
+                return []
+            raise
+
+    def _walk(self, top: str) -> list[str]:
+        files: list[str] = []
+        folders = [(top, 0)]
+        for folder, depth in folders:
+            try:
+                listing = self._tree.list(folder)
+            except OSError as error:
+                if error.errno in _NO_SUCH_FILE:
+                    continue
+                raise
+            if depth and ("pyvenv.cfg" in listing.files or "conda-meta" in listing.folders):
+                continue
+            files += [f"{folder}/{name}" for name in listing.files]
+            if depth < _MAX_DEPTH:
+                folders += [(f"{folder}/{name}", depth + 1) for name in listing.folders]
+            if len(files) + len(folders) > self._max_entries:
+                return []
+        return files

@@ -1,0 +1,159 @@
+"""Keeps a local copy of the models at a URL, and scans it."""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from carpool_server.models.cache import Cache
+from carpool_server.models.found import (
+    Fault,
+    FoundModel,
+    FoundVersion,
+    Problem,
+    Scan,
+    unreadable,
+)
+from carpool_server.models.layout import HUB_CONFIG, Finder
+from carpool_server.models.needs import Needs
+from carpool_server.models.references import references
+from carpool_server.models.remote_tree import RemoteTree
+from carpool_server.models.repository import Scanner
+from carpool_server.models.sources import SourceError
+
+Select = Callable[[FoundModel], Collection[int]]
+"""Picks the versions worth downloading. The model's settings files are on disk when it is asked."""
+
+
+class RemoteScanner:
+    """A `Scanner` for a URL.
+
+    `refresh` waits on the network and `scan` never does, so a restart serves what is cached even
+    when the URL is out of reach. One thread may refresh while another scans.
+    """
+
+    def __init__(self, url: str, name: str | None = None, cache_dir: Path | None = None) -> None:
+        self._cache = Cache(url, cache_dir)
+        self._tree = RemoteTree(url, self._cache.files)
+        self._finder = Finder(self._tree, self._tree.path, name)
+        self._needs = Needs(self._tree, lambda file: references(self._get(file)), math.inf)
+        self._scanner = Scanner(self._tree.path, name)
+        self.url = self._tree.shown(self._tree.path)
+        """The URL without passwords or tokens."""
+        # What the last refresh saw. Only `refresh` assigns it, and never changes it in place.
+        self._remote = Scan(problem=Problem(Fault.UNREADABLE, f"{self.url} is not downloaded yet"))
+        self._in_use: set[Path] = set()
+
+    def scan(self) -> Scan:
+        """What is in the cache, with the problems that keep anything else out of it."""
+        remote, models = self._remote, dict(self._scanner.scan().models)
+        for name, model in remote.models.items():
+            faulty = {n: self._shown(v) for n, v in model.versions.items() if v.problem}
+            local = models.get(name)
+            if local and local.versions:
+                models[name] = replace(local, versions=faulty | dict(local.versions))
+            elif faulty or model.problem:
+                problem = self._reworded(model.problem)
+                models[name] = replace(local or model, versions=faulty, problem=problem)
+        if models:
+            return Scan(models)
+        nothing = Problem(Fault.EMPTY, f"no version of {self.url} is in the cache")
+        return Scan(problem=self._reworded(remote.problem) or nothing)
+
+    def refresh(self, select: Select | None = None) -> None:
+        """Downloads what is new or changed, and drops what is gone.
+
+        Versions that `select` leaves out are not downloaded, but are kept up to date if they
+        once were. Raises `SourceError` if anything could not be fetched; the rest still is, and
+        what was cached in its place stays.
+        """
+        try:
+            self._tree.reconnect()
+            scan = self._finder.find()
+            if not scan.problem:
+                with self._cache.writing():
+                    scan = self._mirror(scan, select)
+        except OSError as error:
+            message = f"cannot fetch {self.url}: {error.strerror}"
+            place = f" ({error.filename!r})" if error.filename else ""
+            scan = Scan(problem=Problem(Fault.UNREADABLE, message + place))
+        self._remote = scan
+        problems = [scan.problem] if scan.problem else _unreadable_parts(scan.models.values())
+        if problems:
+            raise SourceError(self._tree.shown(problems[0].message))
+
+    def _mirror(self, scan: Scan, select: Select | None) -> Scan:
+        self._in_use = set()
+        models = {name: self._mirror_model(model, select) for name, model in scan.models.items()}
+        in_doubt = {place for model in models.values() for place in _places_in_doubt(model)}
+        self._cache.prune(
+            lambda file: file in self._in_use or not in_doubt.isdisjoint([file, *file.parents])
+        )
+        return Scan(models)
+
+    def _mirror_model(self, model: FoundModel, select: Select | None) -> FoundModel:
+        # Settings go first, so that no version is ever loaded without them.
+        if problem := self._publish(model.path, partial(self._settings_files, model)):
+            return replace(model, versions={}, problem=problem)
+        selected = select(model) if select else model.versions
+        versions = dict(model.versions)
+        for number, version in sorted(versions.items(), reverse=True):
+            path = version.path
+            if path is None or not (number in selected or path.exists()):
+                continue
+            if problem := self._publish(path, partial(self._version_files, version, path)):
+                versions[number] = replace(version, path=None, problem=problem)
+        return replace(model, versions=versions)
+
+    def _settings_files(self, model: FoundModel) -> list[str]:
+        files = filter(None, (model.settings_file, model.triton_config))
+        return [needed for file in files for needed in self._needs.follow(str(file))]
+
+    def _version_files(self, version: FoundVersion, path: Path) -> list[str]:
+        files = self._needs.of(version, path)
+        if path.parent.name == "onnx":
+            # Without it, a scan of the copy would take `onnx` for the model's name.
+            files += self._needs.under(str(path.parent.parent), [HUB_CONFIG])
+        return files
+
+    def _publish(self, path: Path, list_files: Callable[[], list[str]]) -> Problem | None:
+        """Brings a set of files up to date: all of them or none."""
+        try:
+            files = list_files()
+            for file in files:
+                self._get(file)
+        except OSError as error:
+            self._cache.discard()
+            return unreadable(str(path), error)
+        self._cache.publish()
+        self._in_use.update(map(Path, files))
+        return None
+
+    def _get(self, file: str) -> Path:
+        return self._cache.get(file, self._tree.stamp(file), partial(self._tree.download, file))
+
+    def _shown(self, version: FoundVersion) -> FoundVersion:
+        problem = self._reworded(version.problem)
+        return replace(version, problem=problem, fingerprint=hash(problem))
+
+    def _reworded(self, problem: Problem | None) -> Problem | None:
+        return problem and replace(problem, message=self._tree.shown(problem.message))
+
+
+def _unreadable_parts(models: Iterable[FoundModel]) -> list[Problem]:
+    parts: list[FoundModel | FoundVersion] = []
+    for model in models:
+        parts += [model, *model.versions.values()]
+    return [p.problem for p in parts if p.problem and p.problem.fault is Fault.UNREADABLE]
+
+
+def _places_in_doubt(model: FoundModel) -> list[Path]:
+    """Folders whose copies stay as they are, because what should replace them is not clear."""
+    if model.problem and model.problem.fault is not Fault.EMPTY:
+        return [model.path.parent if model.path.is_file() else model.path]
+    return [
+        version.folder
+        for version in model.versions.values()
+        if version.problem and version.problem.fault is not Fault.EMPTY
+    ]

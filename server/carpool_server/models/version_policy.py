@@ -1,0 +1,75 @@
+"""Which versions of a model to load, keep and unload. A pure function from a snapshot to a plan."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+
+from carpool_server.settings import VersionSettings
+
+
+@dataclass(frozen=True)
+class Plan:
+    wanted: frozenset[int] = frozenset()
+    """The versions to have loaded. Those that are not yet should be loaded now."""
+    unload: frozenset[int] = frozenset()
+    """Loaded versions that can go now, once requests follow `default` and `labels`."""
+    default: int | None = None
+    """The loaded version for requests that name none."""
+    labels: Mapping[str, int] = field(default_factory=dict)
+    """The loaded version for each label that has one."""
+
+
+def plan_versions(
+    policy: VersionSettings,
+    *,
+    on_disk: Set[int],
+    loaded: Set[int],
+    broken: Set[int],
+    previous: Plan | None = None,
+) -> Plan:
+    """Call it after every scan and every load, with the `previous` plan for the same model.
+
+    `broken` versions are those whose present files do not load. One that is also `loaded`, from
+    earlier files, still works. Nothing gives way until what replaces it is loaded: not a
+    version, not the default, and not a label. Only a model with no version left on disk is
+    unloaded without a replacement.
+    """
+    if not on_disk:
+        return Plan(unload=frozenset(loaded))
+    previous = previous or Plan()
+    usable = frozenset(version for version in on_disk if version in loaded or version not in broken)
+    chosen = _choose(policy, usable)
+    labelled = frozenset(v for v in policy.labels.values() if v in usable or v in loaded)
+    labels = _route_labels(policy, loaded, previous)
+    ready = chosen.intersection(loaded)
+
+    # A version that is loaded only for its label, such as a canary, never takes other traffic.
+    only_labelled = {*labelled, *previous.labels.values()} - {previous.default}
+    outgoing = sorted(
+        set(loaded) - chosen - only_labelled,
+        key=lambda version: (version == previous.default, version),
+        reverse=True,
+    )
+    stand_ins = outgoing[: max(len(chosen - ready), 0 if ready else 1)]
+    serving = ready.union(stand_ins)
+    return Plan(
+        wanted=chosen | labelled,
+        unload=frozenset(loaded).difference(serving, labelled, labels.values()),
+        default=max(serving, default=None),
+        labels=labels,
+    )
+
+
+def _choose(policy: VersionSettings, usable: frozenset[int]) -> frozenset[int]:
+    if policy.all:
+        return usable
+    if policy.specific:
+        return usable.intersection(policy.specific)
+    return frozenset(sorted(usable)[-policy.latest :])
+
+
+def _route_labels(policy: VersionSettings, loaded: Set[int], previous: Plan) -> dict[str, int]:
+    routes = {
+        label: version if version in loaded else previous.labels.get(label, version)
+        for label, version in policy.labels.items()
+    }
+    return {label: version for label, version in routes.items() if version in loaded}
