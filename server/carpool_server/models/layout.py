@@ -106,8 +106,9 @@ class Finder:
                 members.append(_model(entry, folder, unreadable(folder, error)))
                 continue
             model = self._folder_model(entry, folder, inner, is_model=False)
-            is_empty = not (inner.files or inner.folders)
-            if model.versions or model.settings_file or model.triton_config or is_empty:
+            # A folder that holds only other things, such as docs/, is not meant as a model.
+            is_stray = _is_empty(model) and (inner.files or inner.folders)
+            if model.settings_file or model.triton_config or not is_stray:
                 members.append(model)
         files = set(listing.files)
         for entry in filter(formats.is_weights, listing.files):
@@ -216,14 +217,14 @@ def _model(
     triton: str | None = None,
 ) -> FoundModel:
     """Makes a model of its versions. Of `tomls`, the first applies."""
-    if (name := name_from(title)) is None:
-        name = f"unnamed_{zlib.crc32(ascii(title).encode()):08x}"
+    name = name_from(title)
+    if not content:
+        content = Problem(Fault.EMPTY, f"in {path!r}, there is no version or model file yet")
+    elif name is None:
         message = f"{title!r} gives no name: {NAME_RULE}; rename it, or serve it as NAME=PATH"
         content = Problem(Fault.BAD_NAME, message)
-    elif not content:
-        content = Problem(Fault.EMPTY, f"in {path!r}, there is no version or model file yet")
     return FoundModel(
-        name,
+        name or f"unnamed_{zlib.crc32(ascii(title).encode()):08x}",
         _path(path),
         versions={} if isinstance(content, Problem) else content,
         settings_file=_path(tomls[0]) if tomls else None,
@@ -247,8 +248,8 @@ def _is_numbered(model: FoundModel) -> bool:
     return any(version.folder.parent == model.path for version in model.versions.values())
 
 
-def _is_empty(version: FoundVersion) -> bool:
-    return version.problem is not None and version.problem.fault is Fault.EMPTY
+def _is_empty(found: FoundModel | FoundVersion) -> bool:
+    return found.problem is not None and found.problem.fault is Fault.EMPTY
 
 
 def _any_servable(models: list[FoundModel]) -> bool:
