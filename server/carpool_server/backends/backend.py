@@ -9,8 +9,9 @@ from pathlib import Path
 from carpool_batching import Session
 from carpool_server.backends.options import LoadError, LoadOptions
 
-# ONNX Runtime reads this as it is imported, which a Python model or `imports` may do first.
+# Frameworks read these as they are imported, which a Python model or `imports` may do first.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Or every bad input is also logged.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import ctypes
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,9 @@ class OnnxSession(Session):
         self.spec = spec
         self._runtime = runtime
         self._all_outputs = tuple(spec.outputs)
-        tensors = (*spec.inputs.values(), *spec.outputs.values())
-        self._has_bfloat16 = any(tensor.dtype == "bfloat16" for tensor in tensors)
+        # ONNX Runtime converts only numpy's own dtypes, so bfloat16 travels as raw memory.
+        self._takes_bfloat16 = _has_dtype(spec.inputs, "bfloat16")
+        self._gives_bfloat16 = _has_dtype(spec.outputs, "bfloat16")
 
     def run(
         self,
@@ -59,8 +60,14 @@ class OnnxSession(Session):
         # Kernels read feeds where they lie, and may assume that elements are aligned.
         aligned = {name: x if x.flags.aligned else x.copy() for name, x in feeds.items()}
         try:
-            if self._has_bfloat16:
-                outputs = _run_with_bfloat16(runtime, names, aligned)
+            if self._gives_bfloat16:
+                values = {name: _to_value(x) for name, x in aligned.items()}
+                outputs = list(map(_from_value, runtime.run_with_ort_values(names, values)))
+            elif self._takes_bfloat16:
+                values = {
+                    n: _to_value(x) if x.dtype == _BFLOAT16 else x for n, x in aligned.items()
+                }
+                outputs = runtime.run(names, values)
             else:
                 outputs = runtime.run(names, aligned)
         except InvalidArgument as error:
@@ -74,8 +81,11 @@ class OnnxSession(Session):
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     providers = _providers(options)
     file = read_onnx_file(path)
+    # The options only point at these, so they must stay alive until the session has copied them.
+    weights = {name: _read_weights(path.parent, name) for name in file.external_files}
+    settings = _session_options(path, weights, options)
     runtime = onnxruntime.InferenceSession(
-        file.rewritten or path, _session_options(path, file, options), providers, enable_fallback=0
+        file.rewritten or path, settings, providers, enable_fallback=0
     )
     if options.cuda_index() is not None and _CUDA not in runtime.get_providers():
         raise options.missing_device("ONNX Runtime could not start CUDA; its log says why")
@@ -87,6 +97,11 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
         },
         {arg.name: _tensor_spec(arg, file) for arg in runtime.get_outputs()},
     )
+    if _has_dtype(spec.inputs, "string") and _has_dtype(spec.outputs, "bfloat16"):
+        raise LoadError(
+            "ONNX Runtime cannot take strings and give bfloat16 in one call; "
+            "cast the outputs to float32"
+        )
     return {DEFAULT_SIGNATURE: OnnxSession(runtime, spec)}
 
 
@@ -102,13 +117,28 @@ def _providers(options: LoadOptions) -> list[Any]:
     return [(_CUDA, {"device_id": index}), _CPU]
 
 
-def _session_options(path: Path, file: OnnxFile, options: LoadOptions) -> Any:
-    size = sum((path.parent / name).stat().st_size for name in (path.name, *file.external_files))
+def _read_weights(folder: Path, name: str) -> Array:
+    """Left to itself, ONNX Runtime maps the file, so a copy over it would change a live model."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise LoadError(f"the model's external data {name!r} is outside its folder")
+    try:
+        return np.fromfile(folder / name, np.uint8)
+    except FileNotFoundError:
+        raise LoadError(f"the model's external data {name!r} is missing from {folder}") from None
+
+
+def _session_options(path: Path, weights: Mapping[str, Array], options: LoadOptions) -> Any:
+    sizes = [len(data) for data in weights.values()]
+    cheap = path.stat().st_size + sum(sizes) < CHEAP_MODEL_BYTES
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = 1 if size < CHEAP_MODEL_BYTES else options.intra_op_threads
+    settings.intra_op_num_threads = 1 if cheap else options.intra_op_threads
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Errors are raised as well as logged, and a caller's bad input should not fill the log.
     settings.log_severity_level = _LOG_FATAL_ONLY
+    if weights:
+        settings.add_external_initializers_from_files_in_memory(
+            list(weights), list(weights.values()), sizes
+        )
     for name in options.imports:
         if library_path := getattr(sys.modules[name], "get_library_path", None):
             settings.register_custom_ops_library(str(library_path()))
@@ -122,20 +152,19 @@ def _tensor_spec(arg: Any, file: OnnxFile, *, optional: bool = False) -> TensorS
     dtype = match and _DTYPE_NAMES.get(match[2], match[2])
     if not match or dtype not in NUMPY_DTYPES:
         raise LoadError(
-            f"{arg.name!r} has type {arg.type}; inputs and outputs must be tensors of "
-            f"{', '.join(NUMPY_DTYPES)}"
+            f"{arg.name!r} has type {arg.type}; inputs and outputs must be tensors of bool, "
+            "strings, integers of 8 bits or more, or floats of 16 bits or more"
         )
     shape = arg.shape if arg.shape or arg.name in file.ranked else None
     return TensorSpec(dtype, shape, optional=optional or bool(match[1]))
 
 
-def _run_with_bfloat16(runtime: Any, names: Sequence[str], feeds: Tensors) -> list[Array]:
-    """ONNX Runtime converts only numpy's own dtypes, so these go in and out as raw memory."""
-    values = {name: _to_value(np.asarray(array, order="C")) for name, array in feeds.items()}
-    return [_from_value(value) for value in runtime.run_with_ort_values(names, values)]
+def _has_dtype(tensors: Mapping[str, TensorSpec], dtype: str) -> bool:
+    return any(tensor.dtype == dtype for tensor in tensors.values())
 
 
 def _to_value(array: Array) -> Any:
+    array = np.asarray(array, order="C")
     if array.dtype == _BFLOAT16:
         return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _ONNX_BFLOAT16)
     return onnxruntime.OrtValue.ortvalue_from_numpy(array)

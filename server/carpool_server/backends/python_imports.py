@@ -141,11 +141,13 @@ class _StandInFinder(Loader):
             and importlib.util.find_spec(f"{package.name}.{name}")
         ):
             package.stand_ins.add(name)
-            return machinery.ModuleSpec(name, self, is_package=True)
+            return machinery.ModuleSpec(name, self)
         return None
 
     def create_module(self, spec: machinery.ModuleSpec) -> ModuleType:
-        return _StandIn(spec.name)
+        module = _StandIn(spec.name)
+        module.__path__ = []  # Not forwarded, or its submodules would be found and shared.
+        return module
 
     def exec_module(self, module: ModuleType) -> None:
         """A stand-in has no code of its own."""
