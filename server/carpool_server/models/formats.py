@@ -70,7 +70,7 @@ def choose_generic(listing: Listing) -> Choice | None:
     return _only(entries + saved_model)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=64)
 def choose(listing: Listing, any_script: bool) -> Choice:
     """Picks the model in a folder.
 

@@ -1,5 +1,7 @@
 import os
 import shutil
+import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -174,7 +176,17 @@ def test_a_source_that_is_away_is_not_empty(tmp_path):
     assert summary(scanner.scan()) == "UNREADABLE"
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may read anything")
+@contextmanager
+def unprivileged():
+    """Root may read anything, so it stands down for a moment."""
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
 @pytest.mark.parametrize(
     ("locked", "expected"),
     [
@@ -183,13 +195,14 @@ def test_a_source_that_is_away_is_not_empty(tmp_path):
         ("a/1", {"a": {1: "UNREADABLE"}, "b": {1: "model.pt"}}),
     ],
 )
-def test_a_folder_without_permission(tmp_path, locked, expected):
-    root = write(tmp_path / "r", "a/1/model.pt", "b/1/model.pt")
-    (root / locked).chmod(0)
-    try:
-        assert summary(Scanner(root).scan()) == expected
-    finally:
-        (root / locked).chmod(0o700)
+def test_a_read_only_repository_with_a_folder_without_permission(locked, expected):
+    with tempfile.TemporaryDirectory() as folder:
+        root = write(folder, "a/1/model.pt", "b/1/model.pt")
+        for path in (root, *root.rglob("*")):
+            path.chmod(0o555)
+        (root / locked).chmod(0)
+        with unprivileged():
+            assert summary(Scanner(root).scan()) == expected
 
 
 @pytest.mark.skipif(not TESTDATA.exists(), reason="needs ../shared")
