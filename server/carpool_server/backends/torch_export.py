@@ -13,10 +13,10 @@ from carpool_batching import Session, SessionSpec, TensorSpec
 from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
 from carpool_server.backends.torch_session import (
     TorchSession,
-    check_archive,
     device_for,
     dtype_of,
     name_outputs,
+    read_archive_names,
 )
 
 # PyTorch keeps the archive that it is reading in a global.
@@ -48,7 +48,7 @@ class _Forward:
 
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     device = device_for(options)
-    check_archive(path)
+    read_archive_names(path)
     with _reading, path.open("rb") as file:
         try:
             program = torch.export.load(file)

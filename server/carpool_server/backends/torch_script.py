@@ -14,9 +14,9 @@ from carpool_server.backends.torch_probe import infer_spec
 from carpool_server.backends.torch_session import (
     PLAIN_DTYPES,
     TorchSession,
-    check_archive,
     device_for,
     name_outputs,
+    read_archive_names,
 )
 
 # The notice is for a model's author, and says nothing about the model that is being loaded.
@@ -59,12 +59,12 @@ class _Forward:
 
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     device = device_for(options)
-    check_archive(path)
+    is_traced = "traced_inputs.pkl" in read_archive_names(path)
     if options.inputs and options.outputs:
         spec = SessionSpec(options.inputs, options.outputs)
     else:
         # Trial runs may change a model's state, so they get a copy of their own.
-        trial = _read(path, device, traced_shapes=True)
+        trial = _read(path, device, traced_shapes=is_traced)
         known = options.inputs or _plain_inputs(trial)
         spec = infer_spec(trial, _Forward(trial, options), known, options)
         del trial
@@ -77,6 +77,8 @@ def _read(path: Path, device: Any, *, traced_shapes: bool = False) -> Any:
 
 
 def _arguments(module: Any) -> list[Any]:
+    if not hasattr(module, "forward"):
+        raise LoadError("the module has no `forward`; wrap it in one that has, and save that")
     return list(module.forward.schema.arguments[1:])
 
 

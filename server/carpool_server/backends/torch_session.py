@@ -106,8 +106,8 @@ class TorchSession(Session):
             self._idle_streams.append(stream)
 
 
-def check_archive(path: Path) -> None:
-    """People give every kind of PyTorch file either suffix, and PyTorch's errors do not say so."""
+def read_archive_names(path: Path) -> set[str]:
+    """Also checks the suffix, since people give either one to every kind of PyTorch file."""
     if not zipfile.is_zipfile(path):
         raise LoadError(f"{path.name} is not a whole file from torch.export.save or torch.jit.save")
     with zipfile.ZipFile(path) as archive:
@@ -123,6 +123,7 @@ def check_archive(path: Path) -> None:
         )
     if path.suffix.lower() != suffix:
         raise LoadError(f"{path.name} is from {source}; rename it to end in {suffix}")
+    return names
 
 
 def device_for(options: LoadOptions) -> Any:

@@ -239,6 +239,10 @@ def test_runs_in_inference_mode_with_the_threads_that_it_is_given(scripted):
         assert list(pool.map(threads_after_run, [None, 1])) == [3, 1]
 
 
+def test_a_module_without_forward(scripted):
+    assert "has no `forward`" in load_error(scripted(nn.LSTM(2, 2)))
+
+
 def test_the_wrong_kind_of_file(tmp_path, exported, scripted):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
     assert "checkpoint from torch.save" in load_error(tmp_path / "weights.pt")
