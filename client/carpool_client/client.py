@@ -1,0 +1,91 @@
+"""The blocking client."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import grpc
+
+from carpool_client import channel
+from carpool_client.errors import error_for
+from carpool_client.requests import Feeds, Version, run_request
+from carpool_client.results import ModelInfo, ModelStatus, Outputs
+from carpool_client.steps import Methods, Pause, Steps, T
+
+
+class Client:
+    """A connection to a server, such as `Client("localhost:8500")`. Threads may share it.
+
+    Every failure is a `CarpoolError`. Timeouts are in seconds. A `version` is a number or a label.
+    """
+
+    def __init__(self, address: str = "localhost:8500") -> None:
+        self._channel = grpc.insecure_channel(address, channel.OPTIONS)
+        self._stubs = channel.stubs(self._channel)
+        self._methods = Methods()
+
+    def run(
+        self,
+        model: str,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        targets: Sequence[str] = (),
+        signature: str | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+        *,
+        priority: int = 0,
+    ) -> Outputs:
+        """Runs one request, and returns the outputs named in `fetches`, or all of them.
+
+        Lists and float64 are cast to the model's dtypes where no meaning is lost. A higher
+        `priority` goes first.
+        """
+        build = partial(run_request, model, feeds, fetches, targets, signature, version, priority)
+        return self._do(self._methods.run(model, version, build, timeout))
+
+    def describe(
+        self, model: str, version: Version = None, timeout: float | None = None
+    ) -> ModelInfo:
+        """The signatures of a loaded version, and how each is batched."""
+        return self._do(self._methods.describe(model, version, timeout))
+
+    def list_models(self, timeout: float | None = None) -> dict[str, ModelStatus]:
+        """Every model that the server knows of, loaded or not."""
+        return self._do(self._methods.list_models(timeout))
+
+    def wait_until_ready(
+        self, model: str | None = None, version: Version = None, timeout: float | None = 60.0
+    ) -> None:
+        """Waits for a model to be served, or with none named, for start-up loading to end."""
+        self._do(self._methods.wait_until_ready(model, version, timeout))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _do(self, steps: Steps[T]) -> T:
+        try:
+            step = next(steps)
+            while True:
+                if isinstance(step, Pause):
+                    time.sleep(step.seconds)
+                    step = next(steps)
+                    continue
+                try:
+                    reply: Any = self._stubs[step.method](step.request, timeout=step.timeout)
+                except grpc.RpcError as error:
+                    failure = error_for(error.code(), error.details())
+                else:
+                    step = steps.send(reply)
+                    continue
+                step = steps.throw(failure)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result

@@ -1,0 +1,100 @@
+"""What calls return."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from carpool_batching import CloseReason, RunMetadata, TensorSpec
+from carpool_batching.dtypes import Array
+from carpool_protos.tensors import DTYPE_NAMES, from_tensor
+from carpool_protos.v1 import inference_pb2 as pb
+
+
+class Outputs(dict[str, Array]):
+    """A request's outputs by name, with the `version` that gave them and its `metadata`."""
+
+    version: int
+    metadata: RunMetadata
+
+
+@dataclass(frozen=True)
+class SignatureInfo:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    batching_mode: str
+    """`batch`, `map` or `off`."""
+    batching_note: str
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    version: int
+    backend: str
+    signatures: Mapping[str, SignatureInfo]
+    default_signature: str
+    """Empty if a request must name one."""
+
+
+@dataclass(frozen=True)
+class VersionStatus:
+    state: str
+    """`loading`, `ready`, `unloading`, `unloaded` or `failed`."""
+    error: str
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    versions: Mapping[int, VersionStatus]
+    labels: Mapping[str, int]
+    error: str
+
+
+_REASONS = {reason.value: reason for reason in CloseReason}
+_STATES = {n: name.removeprefix("VERSION_STATE_").lower() for name, n in pb.VersionState.items()}
+
+
+def read_outputs(response: pb.RunResponse) -> Outputs:
+    outputs = Outputs({tensor.name: from_tensor(tensor) for tensor in response.outputs})
+    run = response.metadata
+    outputs.version = response.version
+    outputs.metadata = RunMetadata(
+        run.queue_seconds,
+        run.compute_seconds,
+        run.cost_seconds,
+        run.batch_size,
+        run.padding_rows,
+        run.reruns,
+        # A newer server may have reasons that this client has not heard of.
+        _REASONS.get(run.close_reason, CloseReason.IDLE),
+    )
+    return outputs
+
+
+def read_model(response: pb.DescribeModelResponse) -> ModelInfo:
+    signatures = {
+        s.name: SignatureInfo(_specs(s.inputs), _specs(s.outputs), s.batching_mode, s.batching_note)
+        for s in response.signatures
+    }
+    return ModelInfo(
+        response.name, response.version, response.backend, signatures, response.default_signature
+    )
+
+
+def read_statuses(response: pb.ListModelsResponse) -> dict[str, ModelStatus]:
+    return {
+        model.name: ModelStatus(
+            {v.version: VersionStatus(_STATES.get(v.state, ""), v.error) for v in model.versions},
+            dict(model.labels),
+            model.error,
+        )
+        for model in response.models
+    }
+
+
+def _specs(tensors: Iterable[pb.TensorDescription]) -> dict[str, TensorSpec]:
+    return {
+        t.name: TensorSpec(
+            DTYPE_NAMES[t.dtype], None if t.any_rank else t.shape, optional=t.optional
+        )
+        for t in tensors
+    }
