@@ -1,0 +1,3 @@
+from carpool_server.cli import main
+
+main()

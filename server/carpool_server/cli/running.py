@@ -1,0 +1,46 @@
+"""Runs a server as a process: from the banner to the exit code."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from queue import SimpleQueue
+
+from carpool_server.cli.banner import banner
+from carpool_server.server import Server
+
+logger = logging.getLogger(__name__)
+
+
+def run_until_signalled(server: Server) -> None:
+    """The first SIGINT or SIGTERM drains the server. A second one exits at once."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("carpool_server").setLevel(logging.INFO)
+    logging.getLogger("carpool_batching").setLevel(logging.INFO)
+    # Unlike an event, this queue may be used from a signal handler.
+    happenings: SimpleQueue[str] = SimpleQueue()
+
+    def on_signal(number: int, _: object) -> None:
+        for stopping in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stopping, lambda number, _: os._exit(128 + number))
+        happenings.put("stop")
+
+    def on_change() -> None:
+        if server.registry.started.is_set():
+            happenings.put("started")
+
+    # What has been imported never becomes garbage, so the collector need not look at it again.
+    gc.freeze()
+    server.registry.on_change(on_change)
+    signal.signal(signal.SIGINT, on_signal)
+    signal.signal(signal.SIGTERM, on_signal)
+    server.start()
+    if happenings.get() == "started":
+        print(banner(server), flush=True)
+        while happenings.get() != "stop":
+            pass
+    logger.info("Draining; a second signal exits at once")
+    if not server.stop():
+        sys.stdout.flush()
+        os._exit(1)  # The interpreter would wait for, or crash under, the model's thread.

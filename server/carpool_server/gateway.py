@@ -1,0 +1,178 @@
+"""The one way from a protocol to a model.
+
+A protocol turns its message into a `Header` and buffers. The gateway finds the session, checks the
+header once for all the requests that repeat it, queues the request and counts what came of it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import NamedTuple, TypeAlias
+
+from carpool_batching import Code, Result, ScheduledSession, Scheduler, SessionClosed, SessionError
+from carpool_batching.layout import Buffer, Layout
+from carpool_batching.task import Outcome, Plan, Task
+from carpool_server.models.registry import Registry
+from carpool_server.models.served import ServedVersion
+from carpool_server.observability.meters import RequestMeter, RequestMeters
+
+logger = logging.getLogger(__name__)
+
+# Callers choose shapes, so the number of headers remembered needs a bound.
+_MAX_ROUTES = 8192
+
+
+class Header(NamedTuple):
+    """All of a request but its data."""
+
+    api: str
+    """Our own name for the method that it came through, such as `Run`. It labels metrics."""
+    model: str
+    layout: Layout
+    version: int | None = None
+    label: str = ""
+    signature: str = ""
+    fetches: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    priority: int = 0
+
+
+class Route(NamedTuple):
+    version: ServedVersion
+    session: ScheduledSession
+    plan: Plan
+    meter: RequestMeter
+
+
+# Called once, on any thread, with the outcome and the version that gave it. It must not block.
+OnDone: TypeAlias = Callable[[Outcome, ServedVersion], object]
+
+
+class Request(Task):
+    __slots__ = ("on_done", "route", "started")
+
+    on_done: OnDone
+    route: Route
+    started: float
+
+    def complete(self, outcome: Outcome) -> None:
+        version, _, _, meter = self.route
+        if isinstance(outcome, Result):
+            meter.latency.observe(monotonic() - self.started)
+            version.meters.queue_seconds.observe(outcome.metadata.queue_seconds)
+        else:
+            meter.failed(outcome.code, monotonic() - self.started)
+            if outcome.code is Code.INTERNAL:
+                _log_failure(version, outcome)
+        self.on_done(outcome, version)
+
+
+class Gateway:
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+        self.registry = registry
+        self.wake = scheduler.wake
+        """Starts what has been submitted. The gRPC transport calls it after each burst."""
+        self.draining = False
+        self.unrouted = RequestMeters()
+        self._routes: dict[Header, Route] = {}
+        registry.on_change(self._forget_routes)
+
+    def submit(
+        self, header: Header, buffers: Sequence[Buffer], deadline: float, on_done: OnDone
+    ) -> Request:
+        """Either raises `SessionError`, or calls `on_done` exactly once. It never blocks.
+
+        `buffers` must have the lengths that the header's layout gives.
+        """
+        try:
+            if self.draining:
+                raise SessionError(Code.UNAVAILABLE, "the server is shutting down")
+            route = self._routes.get(header) or self._route(header)
+            while True:
+                request = Request(route.plan, buffers, deadline, header.priority)
+                request.route, request.on_done, request.started = route, on_done, monotonic()
+                try:
+                    route.session.enqueue(request)
+                    return request
+                except SessionClosed:
+                    # Its version was replaced between the look-up and now.
+                    closed, route = route, self._route(header)
+                    if route.session is closed.session:
+                        raise
+        except SessionError as error:
+            self.count_refusal(header.api, error, header.model, header.version, header.label)
+            raise
+
+    async def run(
+        self, header: Header, buffers: Sequence[Buffer], deadline: float = math.inf
+    ) -> tuple[Result, ServedVersion]:
+        """`submit` for a coroutine. Cancelling it cancels the request."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[tuple[Outcome, ServedVersion]] = loop.create_future()
+
+        def settle(outcome: Outcome, version: ServedVersion) -> None:
+            if not done.done():
+                done.set_result((outcome, version))
+
+        def on_done(outcome: Outcome, version: ServedVersion) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody is waiting.
+                loop.call_soon_threadsafe(settle, outcome, version)
+
+        request = self.submit(header, buffers, deadline, on_done)
+        self.wake()
+        try:
+            async with asyncio.timeout(deadline - monotonic() if deadline < math.inf else None):
+                outcome, version = await done
+        except TimeoutError:
+            raise SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed") from None
+        finally:
+            if done.cancelled():
+                request.cancel()
+        if isinstance(outcome, SessionError):
+            raise outcome
+        return outcome, version
+
+    def count_refusal(
+        self,
+        api: str,
+        error: SessionError,
+        model: str = "",
+        version: int | None = None,
+        label: str = "",
+    ) -> None:
+        """Counts a request that a protocol turns away before `submit`, which counts its own."""
+        meters = self.unrouted
+        if model in self.registry.entries:
+            with contextlib.suppress(SessionError):
+                meters = self.registry.resolve(model, version, label).meters.requests
+        meters[api].failed(error.code)
+
+    def _route(self, header: Header) -> Route:
+        # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
+        routes = self._routes
+        version = self.registry.resolve(header.model, header.version, header.label)
+        session = version.signature(header.signature).session
+        plan = session.prepare(header.layout, header.fetches, header.targets)
+        route = Route(version, session, plan, version.meters.requests[header.api])
+        if len(routes) >= _MAX_ROUTES:
+            routes.clear()
+        if not header.targets:  # Only the model can tell whether they are real, or any size at all.
+            routes[header] = route
+        return route
+
+    def _forget_routes(self) -> None:
+        self._routes = {}
+
+
+def _log_failure(version: ServedVersion, error: SessionError) -> None:
+    """Logs a version's first failures, then ever fewer, so that callers cannot flood the log."""
+    count = sum(meter.failures[Code.INTERNAL] for meter in list(version.meters.requests.values()))
+    if count.bit_count() == 1:
+        logger.warning(
+            "Model %s version %d failed (%d so far): %.500r",
+            *(version.name, version.number, count, error.message),
+            exc_info=error.__cause__,
+        )

@@ -1,0 +1,132 @@
+"""Which models there are, and which version answers to a name.
+
+Entries never change; the manager replaces them whole. Readers take no lock.
+"""
+
+import enum
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from carpool_batching import Code, SessionError
+from carpool_server.models.served import ServedVersion
+
+
+class UnknownModel(SessionError):
+    pass
+
+
+class UnknownVersion(SessionError):
+    pass
+
+
+class UnknownLabel(SessionError):
+    pass
+
+
+class NotLoaded(SessionError):
+    """The model or version is known, but is still loading or failed to load."""
+
+
+class State(enum.Enum):
+    LOADING = enum.auto()
+    READY = enum.auto()
+    UNLOADING = enum.auto()
+    UNLOADED = enum.auto()
+    FAILED = enum.auto()
+
+
+@dataclass(frozen=True)
+class VersionStatus:
+    state: State
+    error: str = ""
+    """Why its latest load failed. A version that is ready can have one, about newer files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelEntry:
+    name: str
+    versions: Mapping[int, ServedVersion] = field(default_factory=dict)
+    """Those that take requests."""
+    default: int | None = None
+    labels: Mapping[str, int] = field(default_factory=dict)
+    statuses: Mapping[int, VersionStatus] = field(default_factory=dict)
+    """Of every version that is wanted or loaded, or lately was."""
+    error: str = ""
+    """A problem with the model as a whole, such as its settings."""
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.entries: Mapping[str, ModelEntry] = {}
+        self.started = threading.Event()
+        """Set once every model found at start-up has loaded or failed."""
+        self._writing = threading.Lock()
+        self._listeners: list[Callable[[], None]] = []
+
+    def on_change(self, listener: Callable[[], None]) -> None:
+        """`listener` runs on the writer's thread, once readers can see the change."""
+        self._listeners.append(listener)
+
+    def publish(self, entry: ModelEntry) -> None:
+        """Once this returns, a version that is no longer in the entry may be closed."""
+        with self._writing:
+            self.entries = {**self.entries, entry.name: entry}
+        self._changed()
+
+    def remove(self, name: str) -> None:
+        with self._writing:
+            self.entries = {key: entry for key, entry in self.entries.items() if key != name}
+        self._changed()
+
+    def finish_start(self) -> None:
+        self.started.set()
+        self._changed()
+
+    def served_versions(self) -> list[ServedVersion]:
+        return [version for entry in self.entries.values() for version in entry.versions.values()]
+
+    def entry(self, model: str) -> ModelEntry:
+        started, entries = self.started.is_set(), self.entries
+        if model in entries:
+            return entries[model]
+        if not started and not entries:
+            raise NotLoaded(Code.UNAVAILABLE, "the server is still looking for its models")
+        known = ", ".join(map(repr, sorted(entries)[:10])) + (", ..." if len(entries) > 10 else "")
+        raise UnknownModel(
+            Code.NOT_FOUND, f"unknown model {model[:200]!r}; this server has {known or 'none'}"
+        )
+
+    def resolve(self, model: str, version: int | None = None, label: str = "") -> ServedVersion:
+        entry = self.entry(model)
+        if label and label in entry.labels:
+            version = entry.labels[label]
+        elif label and entry.versions:
+            labels = ", ".join(map(repr, sorted(entry.labels))) or "none"
+            raise UnknownLabel(
+                Code.NOT_FOUND, f"model {model!r} has no label {label[:200]!r}; it has {labels}"
+            )
+        number = entry.default if version is None else version
+        if number is not None and number in entry.versions:
+            return entry.versions[number]
+        raise _why_not_served(entry, number)
+
+    def _changed(self) -> None:
+        for listener in self._listeners:
+            listener()
+
+
+def _why_not_served(entry: ModelEntry, version: int | None) -> SessionError:
+    what = f"model {entry.name!r}" + ("" if version is None else f" version {version}")
+    statuses = [s for n, s in sorted(entry.statuses.items(), reverse=True) if version in (None, n)]
+    if any(status.state is State.LOADING for status in statuses):
+        return NotLoaded(Code.UNAVAILABLE, f"{what} is loading")
+    errors = [status.error for status in statuses if status.state is State.FAILED]
+    if entry.error and not entry.versions:
+        errors.append(entry.error)
+    if errors:
+        return NotLoaded(Code.UNAVAILABLE, f"{what} did not load: {errors[0]}")
+    if not entry.statuses:
+        return NotLoaded(Code.UNAVAILABLE, f"{what} is loading")
+    served = ", ".join(map(str, sorted(entry.versions))) or "none"
+    return UnknownVersion(Code.NOT_FOUND, f"{what} is not served; the versions served are {served}")

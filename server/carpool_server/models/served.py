@@ -1,0 +1,61 @@
+"""A loaded version of a model: its signatures, each a session that is ready for requests."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from carpool_batching import InvalidInput, ScheduledSession, SessionSpec
+from carpool_server.backends import DEFAULT_SIGNATURE
+from carpool_server.observability.meters import VersionMeters
+from carpool_server.settings import ModelSettings
+
+
+class UnknownSignature(InvalidInput):
+    pass
+
+
+@dataclass(frozen=True)
+class ServedSignature:
+    session: ScheduledSession
+    spec: SessionSpec
+    mode: Literal["batch", "map", "off"]
+    note: str
+    """Why it has that mode, in a sentence for people."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ServedVersion:
+    name: str
+    number: int
+    backend: str
+    settings: ModelSettings
+    signatures: Mapping[str, ServedSignature]
+    meters: VersionMeters = field(default_factory=VersionMeters)
+    isolated: bool = False
+    """Whether it runs in worker processes."""
+    restarts: Callable[[], int] = lambda: 0
+    """How many of its worker processes have been replaced."""
+
+    @property
+    def default_signature(self) -> str | None:
+        if len(self.signatures) == 1:
+            return next(iter(self.signatures))
+        return DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in self.signatures else None
+
+    def signature(self, name: str = "") -> ServedSignature:
+        found = self.signatures.get(name or self.default_signature or "")
+        if found is None:
+            problem = f"has no signature {name!r}" if name else "has no default signature"
+            choices = ", ".join(map(repr, self.signatures))
+            raise UnknownSignature(f"model {self.name!r} {problem}; choose from {choices}")
+        return found
+
+    def abort(self) -> None:
+        """Fails the requests that have not started to run."""
+        for signature in self.signatures.values():
+            signature.session.abort()
+
+    def close(self) -> None:
+        """Answers every request that it has accepted, then frees the model."""
+        for signature in self.signatures.values():
+            signature.session.close()

@@ -1,0 +1,44 @@
+"""Whether the server should be restarted, and whether it should be sent requests."""
+
+from collections.abc import Callable
+
+from carpool_batching import QueuedSession, Scheduler
+from carpool_server.gateway import Gateway
+from carpool_server.models.registry import Registry
+
+# The lane only hands requests on, so a turn this long means that it is stuck.
+_LANE_STALL_SECONDS = 30.0
+
+
+class Health:
+    def __init__(self, registry: Registry, scheduler: Scheduler, gateway: Gateway) -> None:
+        self._registry = registry
+        self._scheduler = scheduler
+        self._gateway = gateway
+        self.lane_stalled_seconds: Callable[[], float] = lambda: 0.0
+
+    def why_not_live(self) -> str | None:
+        """Names a fault that only a restart mends."""
+        if self.lane_stalled_seconds() > _LANE_STALL_SECONDS:
+            return "the thread that takes gRPC requests has died or is stuck"
+        if dead := self._scheduler.dead_threads():
+            return f"thread {dead[0]} has died"
+        for version in self._registry.served_versions():
+            execution = version.settings.execution
+            # A worker process that hangs is replaced, which takes a little longer than the limit.
+            limit = execution.run_timeout_s * (3 if version.isolated else 1)
+            for signature in version.signatures.values():
+                session = signature.session
+                if isinstance(session, QueuedSession) and session.longest_run_seconds() > limit:
+                    return f"a run of model {version.name!r} has taken over {limit:g} s"
+        return None
+
+    def why_not_ready(self) -> str | None:
+        if self._gateway.draining:
+            return "the server is shutting down"
+        if not self._registry.started.is_set():
+            return "models are loading"
+        return self.why_not_live()
+
+    def is_ready(self) -> bool:
+        return self.why_not_ready() is None

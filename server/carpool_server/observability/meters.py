@@ -1,0 +1,73 @@
+"""What is counted about one model version. The counts go when the version does."""
+
+import threading
+from collections import Counter
+
+from carpool_batching import CloseReason, Code, Drop, Observer, RunReport
+from carpool_server.observability.histogram import Histogram
+
+SECONDS_BOUNDS = (
+    *(50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
+)
+ROWS_BOUNDS = tuple(float(2**power) for power in range(11))
+
+
+class RequestMeter:
+    """The requests that came through one API, such as `Run`."""
+
+    def __init__(self) -> None:
+        self.latency = Histogram(SECONDS_BOUNDS)
+        """Of those that succeeded."""
+        self.failures: Counter[Code] = Counter()
+        self.failed_seconds = 0.0
+        self._lock = threading.Lock()
+
+    def failed(self, code: Code, seconds: float = 0.0) -> None:
+        with self._lock:
+            self.failures[code] += 1
+            self.failed_seconds += seconds
+
+
+class RequestMeters(dict[str, RequestMeter]):
+    """By API. Read a copy, since any thread may add one."""
+
+    def __missing__(self, api: str) -> RequestMeter:
+        return self.setdefault(api, RequestMeter())
+
+
+class VersionMeters(Observer):
+    def __init__(self) -> None:
+        self.requests = RequestMeters()
+        self.queue_seconds = Histogram(SECONDS_BOUNDS)
+        self.compute_seconds = Histogram(SECONDS_BOUNDS)
+        self.batch_size = Histogram(ROWS_BOUNDS)
+        self._lock = threading.Lock()  # Guards writes to the rest.
+        self.batches: Counter[CloseReason] = Counter()
+        self.drops: Counter[Drop] = Counter()
+        self.elements = self.padding_elements = self.padding_rows = 0
+        self.reruns = self.failed_runs = 0
+
+    def on_run(self, report: RunReport) -> None:
+        self.compute_seconds.observe(report.seconds)
+        self.batch_size.observe(report.rows)
+        with self._lock:
+            self.batches[report.close_reason] += not report.rerun
+            self.reruns += report.rerun
+            self.failed_runs += report.failed
+            self.elements += report.elements
+            self.padding_elements += report.padding_elements
+            self.padding_rows += report.padding_rows
+        self.tidy()
+
+    def on_drop(self, reason: Drop) -> None:
+        with self._lock:
+            self.drops[reason] += 1
+
+    def tidy(self) -> None:
+        """Keeps the histograms' memory bounded when nobody reads them."""
+        self.queue_seconds.tidy()
+        self.compute_seconds.tidy()
+        self.batch_size.tidy()
+        for meter in list(self.requests.values()):
+            meter.latency.tidy()

@@ -1,0 +1,151 @@
+"""The Prometheus metrics. They are read from what is loaded now, so no series outlives its model.
+
+Labels hold only the names of loaded models and our own words, never a caller's text.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from carpool_batching import QueuedSession, Scheduler
+from carpool_server.models.registry import Registry
+from carpool_server.models.served import ServedVersion
+from carpool_server.observability.histogram import Snapshot
+from carpool_server.observability.meters import RequestMeter, RequestMeters
+
+_VERSION = ["model", "version"]
+
+_HISTOGRAMS = {
+    "queue_seconds": "Time that a request waited for its run to start.",
+    "compute_seconds": "Time of one model run, with merging and splitting.",
+    "batch_size": "Callers' rows in one model run.",
+}
+_COUNTERS: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
+    "input_elements": ("Input elements from callers that were run.", lambda v: v.meters.elements),
+    "padding_elements": ("Input elements added as padding.", lambda v: v.meters.padding_elements),
+    "padding_rows": ("Rows added to reach an allowed batch size.", lambda v: v.meters.padding_rows),
+    "failed_runs": ("Model runs that failed.", lambda v: v.meters.failed_runs),
+    "reruns": ("Runs of part of a failed batch, to find the fault.", lambda v: v.meters.reruns),
+    "worker_restarts": ("Worker processes that were replaced.", lambda v: v.restarts()),
+}
+
+
+class ServerCollector(Collector):
+    """`unrouted` counts the requests that named no loaded version."""
+
+    def __init__(self, registry: Registry, scheduler: Scheduler, unrouted: RequestMeters) -> None:
+        self._registry = registry
+        self._scheduler = scheduler
+        self._unrouted = unrouted
+
+    def collect(self) -> Iterable[Metric]:
+        versions = self._registry.served_versions()
+        yield from self._requests(versions)
+        yield from _runs(versions)
+        yield from _reasons(versions)
+        yield from _queues(versions)
+        yield from self._pools()
+        yield self._states()
+
+    def _requests(self, versions: Sequence[ServedVersion]) -> Iterator[Metric]:
+        meters: list[tuple[list[str], RequestMeter]] = [
+            ([*labels, api], meter)
+            for labels, by_api in [
+                (["", ""], self._unrouted),
+                *((_labels(version), version.meters.requests) for version in versions),
+            ]
+            for api, meter in by_api.copy().items()
+        ]
+        requests = CounterMetricFamily(
+            "carpool_requests", "Requests answered.", labels=[*_VERSION, "api", "status"]
+        )
+        latency = HistogramMetricFamily(
+            "carpool_request_seconds",
+            "Time from a request's decoding to its result, for those that succeeded.",
+            labels=[*_VERSION, "api"],
+        )
+        for labels, meter in meters:
+            if labels[0]:
+                snapshot = meter.latency.snapshot()
+                requests.add_metric([*labels, "OK"], snapshot.total)
+                add_histogram(latency, labels, snapshot)
+            for code, count in dict(meter.failures).items():
+                requests.add_metric([*labels, code.name], count)
+        yield from (requests, latency)
+
+    def _pools(self) -> Iterator[Metric]:
+        threads = GaugeMetricFamily(
+            "carpool_pool_threads", "The most runs at once in a pool.", labels=["pool"]
+        )
+        busy = GaugeMetricFamily(
+            "carpool_pool_busy_threads", "Runs in progress in a pool.", labels=["pool"]
+        )
+        seconds = CounterMetricFamily(
+            "carpool_pool_busy_seconds",
+            "Time spent in runs. Its rate over the pool's threads is the utilisation.",
+            labels=["pool"],
+        )
+        for name, usage in self._scheduler.usage().items():
+            threads.add_metric([name], usage.threads)
+            busy.add_metric([name], usage.busy_threads)
+            seconds.add_metric([name], usage.busy_seconds)
+        yield from (threads, busy, seconds)
+
+    def _states(self) -> Metric:
+        states = GaugeMetricFamily(
+            "carpool_model_state", "1 for the state of each version.", labels=[*_VERSION, "state"]
+        )
+        for entry in self._registry.entries.values():
+            for number, status in entry.statuses.items():
+                if status.state.name != "UNLOADED":
+                    states.add_metric([entry.name, str(number), status.state.name.lower()], 1)
+        return states
+
+
+def add_histogram(family: HistogramMetricFamily, labels: Sequence[str], values: Snapshot) -> None:
+    bounds = [*map(floatToGoString, values.bounds), "+Inf"]
+    family.add_metric(labels, list(zip(bounds, accumulate(values.counts), strict=True)), values.sum)
+
+
+def _runs(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
+    for name, text in _HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(f"carpool_{name}", text, labels=_VERSION)
+        for version in versions:
+            add_histogram(histogram, _labels(version), getattr(version.meters, name).snapshot())
+        yield histogram
+    for name, (text, read) in _COUNTERS.items():
+        counter = CounterMetricFamily(f"carpool_{name}", text, labels=_VERSION)
+        for version in versions:
+            counter.add_metric(_labels(version), read(version))
+        yield counter
+
+
+def _reasons(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
+    labels = [*_VERSION, "reason"]
+    batches = CounterMetricFamily("carpool_batches", "Batches, by why they closed.", labels=labels)
+    drops = CounterMetricFamily(
+        "carpool_dropped", "Requests that never ran, by why.", labels=labels
+    )
+    for version in versions:
+        for reason, count in dict(version.meters.batches).items():
+            batches.add_metric([*_labels(version), reason.name.lower()], count)
+        for drop, count in dict(version.meters.drops).items():
+            drops.add_metric([*_labels(version), drop.name.lower()], count)
+    yield from (batches, drops)
+
+
+def _queues(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
+    queued = GaugeMetricFamily("carpool_queued_rows", "Rows waiting to run.", labels=_VERSION)
+    for version in versions:
+        sessions = [signature.session for signature in version.signatures.values()]
+        rows = sum(s.queued_rows() for s in sessions if isinstance(s, QueuedSession))
+        queued.add_metric(_labels(version), rows)
+    yield queued
+
+
+def _labels(version: ServedVersion) -> list[str]:
+    return [version.name, str(version.number)]

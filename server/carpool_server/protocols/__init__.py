@@ -1,0 +1,1 @@
+"""Each protocol is a thin translation between its messages and the gateway."""

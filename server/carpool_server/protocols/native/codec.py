@@ -1,0 +1,112 @@
+"""`RunRequest` to a header and buffers, and a result to `RunResponse`."""
+
+import struct
+from functools import lru_cache
+
+from carpool_batching import InvalidInput, Result
+from carpool_batching.dtypes import STRING_DTYPES
+from carpool_batching.layout import Buffer, Layout, TensorInfo
+from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS
+from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, Tensor
+from carpool_server.gateway import Gateway, Header
+from carpool_server.protocols import wire
+from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
+from carpool_server.protocols.templates import Decoded, TemplateCache
+
+# `RunMetadata` has only fields of fixed width, so one call encodes it: each tag, then its value.
+_pack_metadata = struct.Struct("<2s Bd Bd Bd BI BI BI BB").pack
+_METADATA_START = wire.field_start(RunResponse.METADATA_FIELD_NUMBER, 44)
+
+
+class RunDecoder:
+    """Counts the requests that it refuses, since they never reach the gateway."""
+
+    def __init__(self, gateway: Gateway, api: str) -> None:
+        self._gateway = gateway
+        self._api = api
+        data_field = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
+        self.decode = TemplateCache(self._parse, data_field, RunRequest.ID_FIELD_NUMBER).decode
+
+    def _parse(self, payload: bytes) -> Decoded[Header]:
+        request, version = RunRequest(), None
+        try:
+            request = wire.parse(RunRequest, payload)
+            version = request.version if request.HasField("version") else None
+            layout, buffers = arrange([_read(tensor) for tensor in request.feeds])
+        except InvalidInput as error:
+            self._gateway.count_refusal(self._api, error, request.model, version, request.label)
+            raise
+        header = Header(
+            self._api,
+            request.model,
+            layout,
+            version,
+            request.label,
+            request.signature,
+            tuple(request.fetches),
+            tuple(request.targets),
+            request.priority,
+        )
+        return header, buffers, request.id.encode()
+
+
+def encode_response(result: Result, version: int, request_id: bytes) -> bytes:
+    outputs, version_field = _reply_pieces(result.layout, result.names, version)
+    buffers = result.buffers
+    pieces: list[Buffer] = []
+    for index, start in outputs:
+        if start:
+            pieces += (start, buffers[index])
+        else:
+            pieces.append(_strings_output(result.layout[index], buffers[index]))
+    queue, compute, cost, rows, padding, reruns, reason = result.metadata
+    metadata = _pack_metadata(
+        *(_METADATA_START, 0x09, queue, 0x11, compute, 0x19, cost),
+        *(0x25, rows, 0x2D, padding, 0x35, reruns, 0x38, reason),
+    )
+    pieces += (version_field, metadata)
+    if request_id:
+        pieces += (wire.field_start(RunResponse.ID_FIELD_NUMBER, len(request_id)), request_id)
+    return b"".join(pieces)
+
+
+def _read(tensor: Tensor) -> tuple[TensorInfo, Buffer]:
+    dtype = DTYPE_NAMES.get(tensor.dtype)
+    if dtype is None:
+        raise InvalidInput(f"input {tensor.name!r} has dtype {tensor.dtype}, which is no DataType")
+    info, data = TensorInfo(tensor.name, dtype, tuple(tensor.shape)), tensor.data
+    is_strings = dtype in STRING_DTYPES
+    if data if is_strings else tensor.strings:
+        used, wanted = ("data", "strings") if is_strings else ("strings", "data")
+        raise InvalidInput(
+            f"input {tensor.name!r} is {dtype} and has `{used}`, expected `{wanted}`"
+        )
+    return info, strings_buffer(tensor.strings) if is_strings else data
+
+
+@lru_cache(maxsize=4096)
+def _reply_pieces(
+    layout: Layout, names: tuple[str, ...], version: int
+) -> tuple[list[tuple[int, bytes]], bytes]:
+    """For each output, its place in the layout and what goes before its data (none for strings)."""
+    places = {tensor.name: index for index, tensor in enumerate(layout)}
+    outputs = [(places[name], _output_start(layout[places[name]])) for name in names]
+    return outputs, RunResponse(version=version).SerializeToString()
+
+
+def _output_start(tensor: TensorInfo) -> bytes:
+    if tensor.dtype in STRING_DTYPES:
+        return b""
+    head = _described(tensor).SerializeToString()
+    head += wire.field_start(Tensor.DATA_FIELD_NUMBER, tensor.length)
+    return wire.field_start(RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + tensor.length) + head
+
+
+def _strings_output(tensor: TensorInfo, buffer: Buffer) -> bytes:
+    output = _described(tensor)
+    output.strings.extend(encoded_strings(buffer))
+    return RunResponse(outputs=[output]).SerializeToString()
+
+
+def _described(tensor: TensorInfo) -> Tensor:
+    return Tensor(name=tensor.name, dtype=DTYPE_NUMBERS[tensor.dtype], shape=tensor.shape)

@@ -1,0 +1,53 @@
+"""`ListModels` and `DescribeModel`."""
+
+from collections.abc import Mapping
+
+from carpool_batching import TensorSpec
+from carpool_protos.tensors import DTYPE_NUMBERS
+from carpool_protos.v1 import inference_pb2 as pb
+from carpool_server.models.registry import Registry
+from carpool_server.protocols import wire
+
+
+def list_models(registry: Registry, payload: bytes) -> bytes:
+    response = pb.ListModelsResponse()
+    for name, entry in sorted(registry.entries.items()):
+        model = response.models.add(name=name, labels=entry.labels, error=entry.error)
+        for number, status in sorted(entry.statuses.items()):
+            state = f"VERSION_STATE_{status.state.name}"
+            model.versions.add(version=number, state=state, error=status.error)
+    return response.SerializeToString()
+
+
+def describe_model(registry: Registry, payload: bytes) -> bytes:
+    request = wire.parse(pb.DescribeModelRequest, payload)
+    number = request.version if request.HasField("version") else None
+    version = registry.resolve(request.model, number, request.label)
+    response = pb.DescribeModelResponse(
+        name=version.name,
+        version=version.number,
+        backend=version.backend,
+        default_signature=version.default_signature or "",
+    )
+    for name, signature in version.signatures.items():
+        response.signatures.add(
+            name=name,
+            inputs=_described(signature.spec.inputs),
+            outputs=_described(signature.spec.outputs),
+            batching_mode=signature.mode,
+            batching_note=signature.note,
+        )
+    return response.SerializeToString()
+
+
+def _described(tensors: Mapping[str, TensorSpec]) -> list[pb.TensorDescription]:
+    return [
+        pb.TensorDescription(
+            name=name,
+            dtype=DTYPE_NUMBERS[spec.dtype],
+            shape=[-1 if size is None else size for size in spec.shape or ()],
+            any_rank=spec.shape is None,
+            optional=spec.optional,
+        )
+        for name, spec in tensors.items()
+    ]

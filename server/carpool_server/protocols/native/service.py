@@ -1,0 +1,45 @@
+"""The methods of `carpool.v1.Inference`."""
+
+from functools import partial
+
+from carpool_batching import CancellationToken, Result
+from carpool_batching.task import Outcome
+from carpool_protos.v1.inference_pb2 import DESCRIPTOR
+from carpool_server.gateway import Gateway
+from carpool_server.models.served import ServedVersion
+from carpool_server.protocols.native.codec import RunDecoder, encode_response
+from carpool_server.protocols.native.describe import describe_model, list_models
+from carpool_server.transports.calls import Call, Endpoints
+from carpool_server.transports.errors import for_the_caller
+
+_SERVICE = DESCRIPTOR.services_by_name["Inference"]
+
+
+def endpoints(gateway: Gateway) -> Endpoints:
+    decode = RunDecoder(gateway, "Run").decode
+
+    def run(call: Call, payload: bytes) -> CancellationToken:
+        header, buffers, request_id = decode(payload)
+        return gateway.submit(header, buffers, call.deadline, partial(_answer, call, request_id))
+
+    path = f"/{_SERVICE.full_name}/"
+    return Endpoints(
+        hot={path + "Run": run},
+        cold={
+            path + "ListModels": partial(list_models, gateway.registry),
+            path + "DescribeModel": partial(describe_model, gateway.registry),
+        },
+        services=[_SERVICE],
+    )
+
+
+def _answer(call: Call, request_id: bytes, outcome: Outcome, version: ServedVersion) -> None:
+    if not isinstance(outcome, Result):
+        call.fail(outcome)
+        return
+    try:
+        reply = encode_response(outcome, version.number, request_id)
+    except Exception as error:
+        call.fail(for_the_caller(error))
+    else:
+        call.reply(reply)

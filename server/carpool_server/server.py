@@ -1,0 +1,124 @@
+"""Puts the server together from its parts, and takes it apart in order."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from carpool_batching import PoolOptions, Scheduler
+from carpool_server.gateway import Gateway
+from carpool_server.models.manager import ModelManager
+from carpool_server.models.registry import Registry
+from carpool_server.models.sources import Source
+from carpool_server.observability.health import Health
+from carpool_server.observability.metrics import ServerCollector
+from carpool_server.observability.routes import operator_routes
+from carpool_server.protocols import native
+from carpool_server.settings import ServerSettings
+from carpool_server.transports.calls import Endpoints
+from carpool_server.transports.grpc_port import GrpcPort
+from carpool_server.transports.http_port import HttpPort
+from carpool_server.transports.ports import address
+
+logger = logging.getLogger(__name__)
+
+# After the grace, how much longer a model gets to return before it is abandoned.
+_UNLOAD_SECONDS = 5.0
+
+
+class Server:
+    """`flags` are settings for every model, below those of its own: `{"batching": {...}}`."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        settings: ServerSettings,
+        flags: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.settings = settings
+        self.scheduler = Scheduler(
+            {
+                n: PoolOptions.fitting(p.threads, p.intra_op_threads)
+                for n, p in settings.pools.items()
+            }
+        )
+        self.registry = Registry()
+        self.gateway = Gateway(self.registry, self.scheduler)
+        self.health = Health(self.registry, self.scheduler, self.gateway)
+        self.manager = ModelManager(sources, settings, flags or {}, self.registry, self.scheduler)
+        self.metrics = CollectorRegistry()
+        self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
+        ProcessCollector(namespace="carpool", registry=self.metrics)
+
+    @property
+    def grpc_address(self) -> str:
+        return address(self.settings.host, self._grpc.port)
+
+    @property
+    def http_address(self) -> str:
+        return address(self.settings.host, self._http.port)
+
+    def endpoints(self) -> list[Endpoints]:
+        """What is served: one entry for each protocol."""
+        return [
+            Endpoints(http=operator_routes(self.health, self.metrics)),
+            native.endpoints(self.gateway),
+        ]
+
+    def start(self) -> Self:
+        """Opens both ports and returns. Models go on loading until `registry.started` is set."""
+        settings, endpoints = self.settings, Endpoints.union(self.endpoints())
+        self._http = HttpPort(
+            settings.host,
+            settings.http_port,
+            endpoints.http,
+            max_request_bytes=settings.max_request_bytes,
+            grace_seconds=settings.shutdown_grace_s,
+        )
+        try:
+            self._grpc = GrpcPort(
+                settings.host,
+                settings.port,
+                endpoints,
+                max_request_bytes=settings.max_request_bytes,
+                after_turn=self.scheduler.wake,
+                is_ready=self.health.is_ready,
+            )
+        except BaseException:
+            self._http.stop()
+            raise
+        self._grpc.start()
+        self.health.lane_stalled_seconds = self._grpc.stalled_seconds
+        self._grpc.health.refresh()
+        self.registry.on_change(self._grpc.health.refresh)
+        self._http.start()
+        try:
+            self.manager.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def stop(self) -> bool:
+        """Answers what was accepted, within the grace. False if a model had to be abandoned."""
+        if self.gateway.draining:
+            return True
+        self.gateway.draining = True
+        http = threading.Thread(target=self._http.stop, name="carpool-http-stop")
+        http.start()
+        self._grpc.stop(self.settings.shutdown_grace_s)
+        http.join()
+        if not self.manager.close(_UNLOAD_SECONDS):
+            # The lane stays open: a reply after it has closed would abort the process.
+            logger.error("A model is still running, and is abandoned")
+            return False
+        self._grpc.close()
+        return True
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

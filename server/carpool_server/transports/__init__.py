@@ -1,0 +1,1 @@
+"""How bytes reach a protocol. A transport knows nothing of tensors or models."""

@@ -1,0 +1,113 @@
+"""All that a protocol sees of a transport, and all that a transport sees of a protocol."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from aiohttp.web import RouteDef
+from google.protobuf.descriptor import ServiceDescriptor
+
+from carpool_batching import CancellationToken, SessionError
+
+# A status message travels percent-encoded in the trailers, which clients limit to 8 KiB.
+MAX_ERROR_BYTES = 2000
+
+
+class Call(ABC):
+    """A gRPC call with one reply. Any thread may answer it, once, and is never blocked."""
+
+    __slots__ = ()
+
+    deadline: float
+    """In seconds of `time.monotonic`; infinity if there is none."""
+
+    @abstractmethod
+    def reply(self, payload: bytes) -> None: ...
+
+    @abstractmethod
+    def fail(self, error: SessionError) -> None: ...
+
+
+class Stream(ABC):
+    """A gRPC call with many messages each way. Any thread may use it, and is never blocked.
+
+    Reading only when there is room and writing only after `on_written` gives back-pressure.
+    """
+
+    deadline: float
+
+    @abstractmethod
+    def read(self) -> None:
+        """Asks for one `on_message` or `on_end`. Only one read may be outstanding."""
+
+    @abstractmethod
+    def write(self, payload: bytes) -> None:
+        """Only one write may be outstanding."""
+
+    @abstractmethod
+    def finish(self, error: SessionError | None = None) -> None:
+        """Ends the call, after the outstanding write if there is one. A repeat does nothing."""
+
+
+class StreamListener(ABC):
+    """Hears what happens on a stream, on any thread, even two at once. It must not block.
+
+    If a method raises `SessionError`, the stream finishes with it.
+    """
+
+    @abstractmethod
+    def on_message(self, payload: bytes) -> None:
+        """The first read is made by the transport. Each later one must be asked for."""
+
+    @abstractmethod
+    def on_end(self) -> None:
+        """The caller will send nothing more."""
+
+    @abstractmethod
+    def on_written(self) -> None: ...
+
+    @abstractmethod
+    def on_drain(self) -> None:
+        """The server is stopping: answer what has been accepted, then finish."""
+
+    @abstractmethod
+    def on_closed(self) -> None:
+        """The call is over, for whatever reason. Cancel what is still in flight."""
+
+
+# Must not block. It either raises `SessionError` or sees to it that the call is answered. What it
+# returns is cancelled if the caller goes away.
+UnaryHandler: TypeAlias = Callable[[Call, bytes], CancellationToken | None]
+StreamHandler: TypeAlias = Callable[[Stream], StreamListener]
+# Has a thread to itself, so it may block. It returns the reply or raises `SessionError`.
+ColdHandler: TypeAlias = Callable[[bytes], bytes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoints:
+    """What one protocol serves. gRPC methods are keyed by their path, `/package.Service/Name`."""
+
+    hot: Mapping[str, UnaryHandler] = field(default_factory=dict)
+    streams: Mapping[str, StreamHandler] = field(default_factory=dict)
+    cold: Mapping[str, ColdHandler] = field(default_factory=dict)
+    services: Sequence[ServiceDescriptor] = ()
+    """For reflection and health."""
+    http: Sequence[RouteDef] = ()
+
+    @staticmethod
+    def union(parts: Sequence["Endpoints"]) -> "Endpoints":
+        return Endpoints(
+            hot={path: handler for part in parts for path, handler in part.hot.items()},
+            streams={path: handler for part in parts for path, handler in part.streams.items()},
+            cold={path: handler for part in parts for path, handler in part.cold.items()},
+            services=[service for part in parts for service in part.services],
+            http=[route for part in parts for route in part.http],
+        )
+
+
+def bounded_text(message: str) -> str:
+    """Error text that is short enough to send, and is valid Unicode whatever it quotes."""
+    encoded = message[: MAX_ERROR_BYTES + 1].encode(errors="replace")
+    ellipsis = "..." if len(encoded) > MAX_ERROR_BYTES else ""
+    return encoded[:MAX_ERROR_BYTES].decode(errors="ignore") + ellipsis

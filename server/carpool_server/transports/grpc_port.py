@@ -1,0 +1,97 @@
+"""The gRPC port: an ordinary server that owns it, with the fast lane beside it."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from carpool_server.transports import fast_lane
+from carpool_server.transports.calls import Endpoints
+from carpool_server.transports.errors import ListenError
+from carpool_server.transports.grpc_standard import Health, add_standard_services
+from carpool_server.transports.handlers import OrdinaryHandlers
+from carpool_server.transports.ports import address, listen
+
+logger = logging.getLogger(__name__)
+
+# Threads start only when needed. Without the lane each request in flight holds one.
+_MAX_HANDLER_THREADS = 1024
+# Past its default of 1,000, the core cancels calls that we have not yet picked up, unseen.
+_MAX_PENDING_CALLS = 100_000
+
+
+class GrpcPort:
+    """`after_turn` is called after each burst of requests has been handed to its handlers."""
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        endpoints: Endpoints,
+        *,
+        max_request_bytes: int,
+        after_turn: Callable[[], None],
+        is_ready: Callable[[], bool],
+    ) -> None:
+        # grpcio does not say why it cannot bind, so an ordinary socket tries first.
+        listen(host, port, "--port").close()
+        self._threads = ThreadPoolExecutor(_MAX_HANDLER_THREADS, "carpool-grpc")
+        self._server = grpc.server(self._threads, options=_options(max_request_bytes))
+        self._lane = None
+        if fast_lane.is_supported(self._server):
+            self._lane = fast_lane.FastLane(self._server, endpoints, after_turn)
+        else:
+            logger.warning(
+                "grpcio %s lacks the calls that the fast lane needs, so small requests will be "
+                "several times slower; grpcio 1.86 has them",
+                grpc.__version__,
+            )
+        self._handlers = OrdinaryHandlers(endpoints, after_turn)
+        self._server.add_generic_rpc_handlers([self._handlers])
+        self.health = Health(endpoints.services, is_ready)
+        add_standard_services(self._server, endpoints.services, self.health)
+        try:
+            self.port = self._server.add_insecure_port(address(host, port))
+        except RuntimeError as error:
+            raise ListenError(f"cannot listen on {address(host, port)}: {error}") from None
+
+    def start(self) -> None:
+        self._server.start()
+        if self._lane:
+            self._lane.start()
+
+    def stalled_seconds(self) -> float:
+        """For how long hot methods have gone unattended. Cold ones answer regardless."""
+        return self._lane.stalled_seconds() if self._lane else 0.0
+
+    def stop(self, grace_seconds: float) -> None:
+        """Takes no new calls, and waits for those in progress, up to the grace."""
+        self.health.enter_graceful_shutdown()
+        stopped = self._server.stop(grace_seconds)
+        # Again and again, for a stream that was on its way in at the first time.
+        while True:
+            self._handlers.drain_streams()
+            if self._lane:
+                self._lane.drain_streams()
+            if stopped.wait(0.1):
+                return
+
+    def close(self) -> None:
+        """Call it after `stop`, and only once nothing can answer a call any more."""
+        if self._lane:
+            self._lane.close()
+        self._threads.shutdown()
+
+
+def _options(max_request_bytes: int) -> list[tuple[str, int]]:
+    return [
+        # Or a second server would silently share the port.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", max_request_bytes),
+        ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+        # By default, a client that pings more often than every five minutes is disconnected.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ]

@@ -1,0 +1,58 @@
+"""The standard gRPC health and reflection services."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import grpc
+from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+
+class Health(health.HealthServicer):  # type: ignore[misc]
+    """Asks `is_ready` afresh on each check. Watchers hear of a change at the next `refresh`."""
+
+    def __init__(self, services: Sequence[ServiceDescriptor], is_ready: Callable[[], bool]) -> None:
+        super().__init__()
+        self._names = ["", *(service.full_name for service in services)]
+        self._is_ready = is_ready
+        self._refreshing = threading.Lock()
+        self._was_ready: bool | None = None
+
+    def refresh(self) -> None:
+        with self._refreshing:
+            ready = self._is_ready()
+            if ready != self._was_ready:
+                self._was_ready = ready
+                states = health_pb2.HealthCheckResponse
+                for name in self._names:
+                    self.set(name, states.SERVING if ready else states.NOT_SERVING)
+
+    def Check(self, request: object, context: grpc.ServicerContext) -> object:
+        self.refresh()
+        return super().Check(request, context)
+
+
+def add_standard_services(
+    server: grpc.Server, services: Sequence[ServiceDescriptor], health_service: Health
+) -> None:
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    everything = [
+        *services,
+        *health_pb2.DESCRIPTOR.services_by_name.values(),
+        *reflection_pb2.DESCRIPTOR.services_by_name.values(),
+    ]
+    # The services come from several descriptor pools, and reflection takes one.
+    pool, added = DescriptorPool(), set[str]()
+    for service in everything:
+        _add_file(pool, service.file, added)
+    reflection.enable_server_reflection([s.full_name for s in everything], server, pool)
+
+
+def _add_file(pool: DescriptorPool, file: FileDescriptor, added: set[str]) -> None:
+    if file.name not in added:
+        added.add(file.name)
+        for dependency in file.dependencies:
+            _add_file(pool, dependency, added)
+        pool.AddSerializedFile(file.serialized_pb)
