@@ -1,0 +1,66 @@
+# Every target sets up what it needs. `make PYTHON=python3.13 test` picks the interpreter.
+PYTHON ?= python3
+BIN := .venv/bin
+FRAMEWORKS := .venv-frameworks/bin
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: serve demo test test-frameworks test-install lint generate constraints clean
+
+serve: .venv/.runtime
+	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
+
+demo: .venv/.runtime
+	$(BIN)/python examples/digits/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+# PyTorch, TensorFlow, and the tests that download public models.
+test-frameworks: .venv-frameworks/.dev
+	$(FRAMEWORKS)/pytest -m "frameworks or downloads" $(ARGS)
+
+# A built wheel and a git install, each in a new environment outside the checkout.
+test-install: .venv/.dev
+	$(BIN)/python scripts/check_install.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python scripts/generate_settings_reference.py --check
+
+generate: .venv/.dev
+	$(BIN)/python scripts/generate_protos.py
+	$(BIN)/python scripts/generate_settings_reference.py
+
+# Pins the newest versions that work together.
+constraints:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/python -m pip install --quiet --editable '.[dev]'
+	build/pins/bin/python -m pip list --format freeze --exclude-editable \
+		--exclude pip --exclude setuptools > constraints.txt
+
+clean:
+	rm -rf .venv .venv-frameworks build dist
+
+.venv/pyvenv.cfg .venv-frameworks/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Carpool needs Python 3.11 or newer; try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+
+.venv/.runtime: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(BIN)/python $(PIP_INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(BIN)/python $(PIP_INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.runtime
+
+# TF Serving's client stubs ask for the GPU build of TensorFlow, so they come without dependencies.
+.venv-frameworks/.dev: pyproject.toml constraints.txt | .venv-frameworks/pyvenv.cfg
+	$(FRAMEWORKS)/python $(PIP_INSTALL) --editable '.[dev]' torch==2.13.0 tensorflow-cpu==2.22.0
+	$(FRAMEWORKS)/python $(PIP_INSTALL) --no-deps tensorflow-serving-api
+	@touch $@
