@@ -25,7 +25,11 @@ class HttpPort:
         application = web.Application(client_max_size=max_request_bytes)
         application.add_routes(routes)
         self._runner = web.AppRunner(
-            application, access_log=None, handler_cancellation=True, shutdown_timeout=grace_seconds
+            application,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=grace_seconds,
+            auto_decompress=False,  # It would inflate on the event loop, even a refused body.
         )
         self._thread: threading.Thread | None = None
 
