@@ -86,13 +86,14 @@ def sections(table: type[Table], path: tuple[str, ...] = ()) -> Iterator[str]:
     if path and issubclass(table, ModelSettings):
         fields = {key: fields[key] for key in fields if key not in ModelSettings.model_fields}
     defaults = table()
-    yield from ("| Key | Default | Meaning |", "|---|---|---|")
+    rows = []
     for key, field in fields.items():
         if not field.description:
             sys.exit(f"{table.__name__}.{key} has no description")
         if not subtable(field):
-            yield f"| `{key}` | {as_toml(getattr(defaults, key))} | {field.description} |"
-    yield ""
+            rows.append(f"| `{key}` | {as_toml(getattr(defaults, key))} | {field.description} |")
+    if rows:
+        yield from ("| Key | Default | Meaning |", "|---|---|---|", *rows, "")
     for key, field in fields.items():
         if inner := subtable(field):
             steps = (*path, key, *inner[0])

@@ -4,6 +4,7 @@ from carpool_batching.async_parallel_map import AsyncParallelMap, async_parallel
 from carpool_batching.batching_session import BatchingSession
 from carpool_batching.cancellation import CancellationToken
 from carpool_batching.errors import Code, InvalidInput, SessionClosed, SessionError
+from carpool_batching.graph import GraphSession
 from carpool_batching.map_session import MapSession
 from carpool_batching.observer import Drop, Observer, RunReport
 from carpool_batching.options import BatchingOptions, Signature
@@ -31,6 +32,7 @@ __all__ = [
     "Code",
     "Drop",
     "FunctionSession",
+    "GraphSession",
     "Instances",
     "InvalidInput",
     "MapSession",

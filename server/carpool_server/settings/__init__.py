@@ -1,6 +1,7 @@
 """Settings: one typed definition, the files that hold it, and how their layers combine."""
 
 from carpool_server.settings.errors import SettingsError
+from carpool_server.settings.graph import GraphSettings, NodeSettings
 from carpool_server.settings.layers import Layer
 from carpool_server.settings.model import (
     BatchingSettings,
@@ -18,9 +19,11 @@ __all__ = [
     "BatchingSettings",
     "ConfiguredModel",
     "ExecutionSettings",
+    "GraphSettings",
     "InputSettings",
     "Layer",
     "ModelSettings",
+    "NodeSettings",
     "OutputSettings",
     "PoolSettings",
     "ServerSettings",

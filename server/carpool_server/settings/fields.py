@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
+from carpool_batching.dtypes import NUMPY_DTYPES
 from carpool_server.names import NAME_RULE, is_name
 
 BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
@@ -61,6 +62,12 @@ def _name(text: str) -> str:
     return text
 
 
+def _dtype(name: str) -> str:
+    if name not in NUMPY_DTYPES:
+        raise ValueError(f"expected one of {', '.join(NUMPY_DTYPES)}, got {name!r}")
+    return name
+
+
 def _local_path(value: Any, info: ValidationInfo) -> Path:
     """A relative path starts at the settings file's folder, which is the validation context."""
     if not isinstance(value, str | Path) or not value or "\0" in str(value):
@@ -87,6 +94,8 @@ Port = Annotated[StrictInt, Field(ge=0, le=65535)]
 Version = Annotated[StrictInt, Field(ge=0, lt=2**63)]
 Text = Annotated[StrictStr, Field(min_length=1)]
 Name = Annotated[StrictStr, AfterValidator(_name)]
+Dtype = Annotated[StrictStr, AfterValidator(_dtype)]
+Shape = tuple[Annotated[StrictInt, Field(ge=-1)], ...]
 LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 PathOrUrl = Annotated[Text, AfterValidator(_path_or_url)]
 ONE_OR_MANY = BeforeValidator(_listed)

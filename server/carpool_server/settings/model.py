@@ -10,8 +10,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     StrictBool,
-    StrictInt,
-    StrictStr,
     model_validator,
 )
 
@@ -21,14 +19,17 @@ from carpool_server.settings.fields import (
     ONE_OR_MANY,
     Bytes,
     Count,
+    Dtype,
     Duration,
     LocalPath,
     Name,
+    Shape,
     Table,
     Text,
     Texts,
     Version,
 )
+from carpool_server.settings.graph import GraphSettings
 
 DEFAULT_MAX_BATCH_SIZE = 256
 DEFAULT_POOL = "default"
@@ -59,12 +60,6 @@ def _devices(value: Any) -> Any:
     return value
 
 
-def _dtype(name: str) -> str:
-    if name not in NUMPY_DTYPES:
-        raise ValueError(f"expected one of {', '.join(NUMPY_DTYPES)}, got {name!r}")
-    return name
-
-
 def _label(text: str) -> str:
     if text.isdigit():
         raise ValueError("a label cannot be a number, which would be taken for a version")
@@ -79,9 +74,6 @@ def _sample_file(path: Path) -> Path:
 
 def _largest_allowed(keys: dict[str, Any]) -> int:
     return max(keys.get("allowed_batch_sizes", ()), default=DEFAULT_MAX_BATCH_SIZE)
-
-
-Shape = tuple[Annotated[StrictInt, Field(ge=-1)], ...]
 
 
 class BatchingSettings(Table):
@@ -191,7 +183,7 @@ class ExecutionSettings(Table):
 
 
 class OutputSettings(Table):
-    dtype: Annotated[StrictStr, AfterValidator(_dtype)] | None = Field(
+    dtype: Dtype | None = Field(
         default=None, description=f"One of {', '.join(f'`{name}`' for name in NUMPY_DTYPES)}."
     )
     shape: Shape | None = Field(
@@ -265,13 +257,19 @@ class ModelSettings(Table):
     """The keys of `carpool.toml`."""
 
     attrs: dict[str, Any] = Field(
-        default={}, description="The arguments of a Python model's constructor."
+        default={},
+        description="The arguments of a Python model's constructor, or a pipeline's constants.",
     )
     batching: BatchingSettings = Field(
         default=BatchingSettings(), description="How requests are queued and merged."
     )
     execution: ExecutionSettings = Field(
         default=ExecutionSettings(), description="Where and how the model runs."
+    )
+    graph: GraphSettings | None = Field(
+        default=None,
+        description="Makes this a [pipeline](pipelines.md) of other served models, with no model "
+        "file of its own.",
     )
     inputs: dict[str, InputSettings] = Field(
         default={},

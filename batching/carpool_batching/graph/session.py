@@ -1,0 +1,153 @@
+"""A graph as a session: it checks, admits and drains requests, and owns no thread."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from carpool_batching.dtypes import STRING_DTYPES
+from carpool_batching.errors import InvalidInput, SessionClosed, SessionError
+from carpool_batching.graph.definition import Graph
+from carpool_batching.graph.instance import GraphPlan, Instance
+from carpool_batching.graph.run import Run
+from carpool_batching.layout import Layout
+from carpool_batching.observer import Drop, GuardedObserver, Observer, RunReport
+from carpool_batching.options import BatchingOptions
+from carpool_batching.queued_session import DEFAULT_BATCHING, settle_strings
+from carpool_batching.result import CloseReason
+from carpool_batching.scheduled import ScheduledSession
+from carpool_batching.scheduler import Scheduler
+from carpool_batching.session import DEFAULT_OPTIONS, RunOptions
+from carpool_batching.spec import SessionSpec
+from carpool_batching.task import Outcome, Plan, Task
+
+logger = logging.getLogger(__name__)
+
+
+class GraphSession(ScheduledSession):
+    """Calls the nodes that a request's fetches need, each through that node's own queue.
+
+    Raises `GraphError` if the graph's parts do not fit. Targets are nodes to run although no
+    fetch needs them. Of `options`, only the limits on the queue apply, to the requests in flight.
+    `observer` hears of each request as one run. Closing the graph leaves its nodes open.
+    """
+
+    spec: SessionSpec
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: BatchingOptions = DEFAULT_BATCHING,
+        *,
+        scheduler: Scheduler | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self._instance = Instance(graph)
+        self.spec = self._instance.spec
+        self.scheduler = scheduler or next(iter(graph.nodes.values())).resolve().session.scheduler
+        self._options = options
+        self._observer = GuardedObserver(observer or Observer())
+        # Guards the fields below it. It is never held while calling out.
+        self._changed = threading.Condition(threading.Lock())
+        self._closed = False
+        self._runs: set[Run] = set()
+        self._rows = self._bytes = 0
+        # The threads that are inside callers' callbacks, which `close` waits for too.
+        self._delivering: list[int] = []
+
+    def prepare(
+        self,
+        layout: Layout,
+        fetches: Sequence[str] | None = None,
+        targets: Sequence[str] = (),
+        options: RunOptions = DEFAULT_OPTIONS,
+    ) -> Plan:
+        if isinstance(fetches, str):
+            raise InvalidInput(f"fetches must be a list of names, such as [{fetches!r}]")
+        if len(set(fetches or ())) < len(fetches or ()):
+            raise InvalidInput(f"an output is asked for twice in {list(fetches or ())}")
+        inputs = self.spec.inputs
+        self.spec.check_feeds(layout)
+        fetches = self.spec.resolve_fetches(fetches)
+        layout = tuple(tensor._replace(dtype=inputs[tensor.name].dtype) for tensor in layout)
+        return GraphPlan(
+            program=self._instance.program(fetches, targets),
+            layout=layout,
+            fetches=fetches,
+            targets=tuple(targets),
+            pool=options.pool or "",
+            parameters=dict(options.parameters),
+            options=self._options,
+            key=repr((options.pool, sorted(options.parameters.items()))),
+            rows=next((t.shape[0] for t in layout if t.shape and inputs[t.name].has_rows), 1),
+            nbytes=sum(tensor.length for tensor in layout if tensor.dtype not in STRING_DTYPES),
+            strings=tuple(i for i, tensor in enumerate(layout) if tensor.dtype in STRING_DTYPES),
+        )
+
+    def enqueue(self, task: Task) -> None:
+        if task.plan.strings:
+            settle_strings(task)
+        run = Run(self._instance, task, self.scheduler, self._end)
+        if not self._admit(run):
+            self._observer.on_drop(Drop.QUEUE_FULL)
+            raise Drop.QUEUE_FULL.error()
+        run.start()
+
+    def abort(self) -> None:
+        """Takes no more requests, and fails those in flight once their running nodes have ended."""
+        with self._changed:
+            self._closed = True
+            runs = list(self._runs)
+        for run in runs:
+            run.fail(Drop.ABORTED.error())
+
+    def close(self) -> None:
+        """Refuses new requests and waits until those accepted have been answered."""
+        with self._changed:
+            if threading.get_ident() in self._delivering:
+                raise RuntimeError(
+                    "close waits for the session's callbacks, so they cannot call it"
+                )
+            self._closed = True
+        self.scheduler.wake()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._runs and not self._delivering)
+
+    def _admit(self, run: Run) -> bool:
+        with self._changed:
+            if self._closed:
+                raise SessionClosed
+            rows, nbytes = self._rows + run.request.rows, self._bytes + run.request.nbytes
+            options = self._options
+            if self._runs and (rows > options.max_queued_rows or nbytes > options.max_queued_bytes):
+                return False
+            self._runs.add(run)
+            self._rows, self._bytes = rows, nbytes
+            return True
+
+    def _end(self, run: Run, outcome: Outcome) -> None:
+        request, thread = run.request, threading.get_ident()
+        # Its place is free before the caller has the answer, so one that comes straight back fits.
+        with self._changed:
+            self._runs.remove(run)
+            self._rows -= request.rows
+            self._bytes -= request.nbytes
+            self._delivering.append(thread)
+        self._observer.on_run(
+            RunReport(
+                rows=request.plan.rows,
+                padding_rows=0,
+                elements=sum(tensor.size for tensor in request.plan.layout),
+                padding_elements=0,
+                seconds=run.clock() - run.started,
+                close_reason=CloseReason.UNBATCHED,
+                rerun=False,
+                failed=isinstance(outcome, SessionError),
+            )
+        )
+        try:
+            request.complete(outcome)
+        except BaseException:  # The thread has other requests to answer.
+            logger.exception("A completion callback raised")
+        with self._changed:
+            self._delivering.remove(thread)
+            self._changed.notify_all()

@@ -1,0 +1,147 @@
+"""Serves a model whose settings have a `[graph]`: a pipeline of other served models."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from carpool_batching import BatchingOptions, Code, Result, Scheduler, SessionError
+from carpool_batching.graph import Argument, Callee, Graph, GraphError, GraphSession, Node, Output
+from carpool_batching.task import Outcome
+from carpool_server.backends import DEFAULT_SIGNATURE, LoadError
+from carpool_server.models.registry import Registry
+from carpool_server.models.served import ServedSignature, ServedVersion
+from carpool_server.observability.meters import VersionMeters
+from carpool_server.settings import GraphSettings, ModelSettings, NodeSettings
+
+GRAPH_BACKEND = "graph"
+# Labels a pipeline's calls in the metrics of the models that it calls.
+_API = "Graph"
+
+
+class WaitingForModels(LoadError):
+    """A pipeline may load once the models in `names` have the versions that it calls."""
+
+    def __init__(self, names: tuple[str, ...], message: str) -> None:
+        super().__init__(message)
+        self.names = names
+
+
+def load_graph(
+    name: str, number: int, settings: ModelSettings, registry: Registry, scheduler: Scheduler
+) -> ServedVersion:
+    """Raises `LoadError`. It never blocks."""
+    graph = settings.graph
+    assert graph is not None, "only a pipeline is loaded as one"
+    _check_settings(settings, graph)
+    _refuse_cycles(name, graph, registry)
+    _await_models(graph, registry)
+    meters = VersionMeters()
+    limits = BatchingOptions(
+        max_queued_rows=settings.batching.max_queued_rows,
+        max_queued_bytes=settings.batching.max_queued_bytes,
+    )
+    definition = _definition(graph, settings.attrs, registry)
+    try:
+        session = GraphSession(definition, limits, scheduler=scheduler, observer=meters)
+    except GraphError as error:
+        raise LoadError(str(error)) from None
+    except SessionError as error:  # A model went away just now.
+        raise WaitingForModels(called_models(graph), error.message) from None
+    note = "It is a pipeline: requests are merged at each of its nodes."
+    return ServedVersion(
+        name=name,
+        number=number,
+        backend=GRAPH_BACKEND,
+        settings=settings,
+        signatures={DEFAULT_SIGNATURE: ServedSignature(session, session.spec, "off", note)},
+        meters=meters,
+    )
+
+
+def called_models(graph: GraphSettings) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(node.model or name for name, node in graph.nodes.items()))
+
+
+def _check_settings(settings: ModelSettings, graph: GraphSettings) -> None:
+    if settings.inputs or settings.outputs:
+        raise LoadError(
+            "a pipeline takes neither [inputs] nor [outputs]; declare types in [graph.arguments] "
+            "and [graph.results], and bounds on the models that it calls"
+        )
+    if settings.batching.mode in ("batch", "map"):
+        raise LoadError("a pipeline has no batching.mode; set it on the models that it calls")
+    for name, node in graph.nodes.items():
+        if node.version is not None and node.label:
+            raise LoadError(f"node {name!r} has both a version and a label; give only one")
+
+
+def _refuse_cycles(name: str, graph: GraphSettings, registry: Registry) -> None:
+    """Goes by name, over every served version, since any of them may become a node's."""
+    entries, seen = registry.entries, set()
+    paths: list[tuple[str, ...]] = [(name, model) for model in called_models(graph)]
+    for *path, model in paths:
+        if model == name:
+            cycle = " -> ".join(map(repr, (*path, model)))
+            raise LoadError(f"pipelines cannot call each other in a cycle: {cycle}")
+        if model in entries and model not in seen:
+            seen.add(model)
+            for version in entries[model].versions.values():
+                if inner := version.settings.graph:
+                    paths += [(*path, model, called) for called in called_models(inner)]
+
+
+def _await_models(graph: GraphSettings, registry: Registry) -> None:
+    missing: dict[str, str] = {}
+    for name, node in graph.nodes.items():
+        model = node.model or name
+        try:
+            version = registry.resolve(model, node.version, node.label or "")
+        except SessionError:
+            missing.setdefault(model, f"node {name!r} needs {_wanted(model, node)}")
+            continue
+        try:
+            version.signature(node.signature or "")
+        except SessionError as error:
+            raise LoadError(f"node {name!r}: {error.message}") from None
+    if missing:
+        reasons = "; ".join(f"{needs}, which is not loaded" for needs in missing.values())
+        raise WaitingForModels(tuple(missing), reasons)
+
+
+def _wanted(model: str, node: NodeSettings) -> str:
+    if node.label:
+        return f"the version of model {model!r} labelled {node.label!r}"
+    return f"model {model!r}" + ("" if node.version is None else f" version {node.version}")
+
+
+def _definition(graph: GraphSettings, attrs: Mapping[str, object], registry: Registry) -> Graph:
+    return Graph(
+        arguments={n: Argument(a.dtype, a.shape, a.optional) for n, a in graph.arguments.items()},
+        nodes={
+            name: Node(partial(_resolve, registry, node.model or name, node), node.inputs)
+            for name, node in graph.nodes.items()
+        },
+        results={n: Output(r.source or "", r.dtype, r.shape) for n, r in graph.results.items()},
+        attrs=attrs,
+    )
+
+
+def _resolve(registry: Registry, model: str, node: NodeSettings) -> Callee:
+    """It goes past the gateway, so that a request that was accepted ends while that drains."""
+    try:
+        version = registry.resolve(model, node.version, node.label or "")
+    except SessionError as error:
+        # NOT_FOUND would tell the caller that the pipeline is unknown.
+        raise SessionError(Code.UNAVAILABLE, error.message) from None
+    try:
+        session = version.signature(node.signature or "").session
+    except SessionError as error:
+        raise SessionError(Code.FAILED_PRECONDITION, error.message) from None
+    return Callee(session, partial(_count, version.meters))
+
+
+def _count(meters: VersionMeters, outcome: Outcome, seconds: float) -> None:
+    if isinstance(outcome, Result):
+        meters.requests[_API].latency.observe(seconds)
+        meters.queue_seconds.observe(outcome.metadata.queue_seconds)
+    else:
+        meters.requests[_API].failed(outcome.code, seconds)
