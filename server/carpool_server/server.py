@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from carpool_batching import PoolOptions, Scheduler
 from carpool_server.gateway import Gateway
-from carpool_server.models.manager import ModelManager
+from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.models.registry import Registry
 from carpool_server.models.sources import Source
 from carpool_server.observability.health import Health
@@ -36,6 +37,9 @@ class Server:
         sources: Sequence[Source],
         settings: ServerSettings,
         flags: Mapping[str, Any] | None = None,
+        *,
+        hooks: LoadHooks | None = None,
+        config_file: Path | None = None,
     ) -> None:
         self.settings = settings
         self.scheduler = Scheduler(
@@ -47,7 +51,15 @@ class Server:
         self.registry = Registry()
         self.gateway = Gateway(self.registry, self.scheduler)
         self.health = Health(self.registry, self.scheduler, self.gateway)
-        self.manager = ModelManager(sources, settings, flags or {}, self.registry, self.scheduler)
+        self.manager = ModelManager(
+            sources,
+            settings,
+            flags or {},
+            self.registry,
+            self.scheduler,
+            hooks=hooks,
+            config_file=config_file,
+        )
         self.metrics = CollectorRegistry()
         self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
         ProcessCollector(namespace="carpool", registry=self.metrics)

@@ -41,6 +41,8 @@ def run_until_signalled(server: Server) -> None:
         while happenings.get() != "stop":
             pass
     logger.info("Draining; a second signal exits at once")
-    if not server.stop():
+    drained = server.stop()
+    if not drained or server.manager.is_loading:
         sys.stdout.flush()
-        os._exit(1)  # The interpreter would wait for, or crash under, the model's thread.
+        # The interpreter would wait for, or crash under, the model's thread.
+        os._exit(0 if drained else 1)

@@ -71,4 +71,4 @@ def serve(
         sources = parse_sources(paths or [], settings)
         if not sources:
             raise SourceError("there is nothing to serve; try `carpool serve model.onnx`")
-        run_until_signalled(Server(sources, settings, flags))
+        run_until_signalled(Server(sources, settings, flags, config_file=config))

@@ -61,17 +61,22 @@ class Registry:
         self.entries: Mapping[str, ModelEntry] = {}
         self.started = threading.Event()
         """Set once every model found at start-up has loaded or failed."""
+        self.downloading = False
+        """Whether a URL has yet to be fetched, so that names may be missing from `entries`."""
         self._writing = threading.Lock()
         self._listeners: list[Callable[[], None]] = []
 
     def on_change(self, listener: Callable[[], None]) -> None:
-        """`listener` runs on the writer's thread, once readers can see the change."""
+        """`listener` runs once readers can see the change.
+
+        It runs under the manager's lock, so it must neither block nor call the manager.
+        """
         self._listeners.append(listener)
 
-    def publish(self, entry: ModelEntry) -> None:
-        """Once this returns, a version that is no longer in the entry may be closed."""
+    def publish(self, *entries: ModelEntry) -> None:
+        """Once this returns, a version that is no longer in its model's entry may be closed."""
         with self._writing:
-            self.entries = {**self.entries, entry.name: entry}
+            self.entries = {**self.entries, **{entry.name: entry for entry in entries}}
         self._changed()
 
     def remove(self, name: str) -> None:
@@ -90,7 +95,7 @@ class Registry:
         started, entries = self.started.is_set(), self.entries
         if model in entries:
             return entries[model]
-        if not started and not entries:
+        if not started and (self.downloading or not entries):
             raise NotLoaded(Code.UNAVAILABLE, "the server is still looking for its models")
         known = ", ".join(map(repr, sorted(entries)[:10])) + (", ..." if len(entries) > 10 else "")
         raise UnknownModel(

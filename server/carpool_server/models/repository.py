@@ -37,32 +37,39 @@ class Scanner:
         """Never raises for what is, or is not, on disk: that comes back as problems."""
         self._known, self._known_before = {}, self._known
         scan = self._finder.find()
-        return replace(scan, models={n: self._stamped(model) for n, model in scan.models.items()})
+        return replace(scan, models={n: self._stamp_all(model) for n, model in scan.models.items()})
 
-    def _stamped(self, model: FoundModel) -> FoundModel:
+    def _stamp_all(self, model: FoundModel) -> FoundModel:
         return replace(
             model,
-            versions={n: self._stamped_version(version) for n, version in model.versions.items()},
+            versions={n: _stamped(version, self._needs) for n, version in model.versions.items()},
             settings_fingerprint=fingerprint(
                 filter(None, (model.settings_file, model.triton_config))
             ),
         )
-
-    def _stamped_version(self, version: FoundVersion) -> FoundVersion:
-        if version.path is None:
-            return replace(version, fingerprint=hash(version.problem))
-        try:
-            files = self._needs.of(version, version.path)
-        except OSError as error:
-            problem = unreadable(str(error.filename or version.path), error)
-            return replace(version, path=None, problem=problem, fingerprint=hash(problem))
-        return replace(version, fingerprint=fingerprint(files))
 
     def _references(self, file: str) -> frozenset[str]:
         key = file, _stamp(file)
         found = self._known_before.get(key)
         self._known[key] = references(Path(file)) if found is None else found
         return self._known[key]
+
+
+def look_again(version: FoundVersion) -> FoundVersion:
+    """A version that a scan found, with the fingerprint that it has now. Any thread may ask."""
+    needs = Needs(LocalTree(), lambda file: references(Path(file)), MAX_WATCHED_ENTRIES)
+    return _stamped(version, needs)
+
+
+def _stamped(version: FoundVersion, needs: Needs) -> FoundVersion:
+    if version.path is None:
+        return replace(version, fingerprint=hash(version.problem))
+    try:
+        files = needs.of(version, version.path)
+    except OSError as error:
+        problem = unreadable(str(error.filename or version.path), error)
+        return replace(version, path=None, problem=problem, fingerprint=hash(problem))
+    return replace(version, fingerprint=fingerprint(files))
 
 
 def fingerprint(files: Iterable[str | Path]) -> int:

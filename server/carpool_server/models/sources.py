@@ -29,7 +29,12 @@ class Source:
 
 def parse_sources(arguments: Iterable[str], server: ServerSettings) -> list[Source]:
     """Returns each source once. Whether it exists is for a scan to say."""
-    sources = [parse_source(argument) for argument in arguments]
+    return with_configured(map(parse_source, arguments), server)
+
+
+def with_configured(given: Iterable[Source], server: ServerSettings) -> list[Source]:
+    """Adds the paths in the config file, for names that have none yet."""
+    sources = list(given)
     named = {source.name for source in sources}
     for name, model in server.models.items():
         if model.path and name not in named:

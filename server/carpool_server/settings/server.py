@@ -50,6 +50,14 @@ class ServerSettings(Table):
     poll_interval_s: Duration = Field(
         default=1.0, description="How often to look for changed models and settings; 0 is never."
     )
+    remote_poll_interval_s: Duration = Field(
+        default=60.0,
+        description="How often to look for changes at URLs; 0 is never, as it is when "
+        "`poll_interval_s` is 0.",
+    )
+    load_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
+        default=1800.0, description="A version that takes longer than this to load has failed."
+    )
     shutdown_grace_s: Duration = Field(
         default=30.0, description="How long requests in flight get to finish when the server stops."
     )

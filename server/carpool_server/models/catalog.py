@@ -1,0 +1,200 @@
+"""Turns the sources and the settings files into an `Offer` for each model.
+
+Doubt never takes anything away: a model that cannot be read, or whose settings cannot, keeps the
+offer that it had, with the reason added. One thread at a time may call `look` or `configure`.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from carpool_server.models.config_file import ConfigFile
+from carpool_server.models.found import Fault, FoundModel, Problem, Scan, by_name
+from carpool_server.models.recipes import Offer, is_pipeline, make_offer
+from carpool_server.models.registry import ModelEntry, Registry, State
+from carpool_server.models.repository import fingerprint
+from carpool_server.models.sources import Source, SourceError, with_configured
+from carpool_server.models.version_policy import plan_versions
+from carpool_server.models.watches import LocalWatch, RemoteWatch
+from carpool_server.settings import (
+    ConfiguredModel,
+    ModelSettings,
+    ServerSettings,
+    SettingsError,
+    read_model_settings,
+)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Known:
+    """What was worked out for a model, and from what, so that an idle poll repeats none of it."""
+
+    offer: Offer
+    offer_from: object = None
+    settings: ModelSettings | None = None
+    """The last that could be read."""
+    settings_from: object = None
+    settings_error: str = ""
+    was_missing: bool = False
+
+
+class Catalog:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        flags: Mapping[str, Any],
+        config_file: Path | None,
+        registry: Registry,
+        on_refresh: Callable[[], object],
+    ) -> None:
+        self._settings = settings
+        self._flags = flags
+        # A pipe, as in `--config <(...)`, can be read only once.
+        self._config = ConfigFile(config_file) if config_file and config_file.is_file() else None
+        self._registry = registry
+        self._on_refresh = on_refresh
+        self._given: Sequence[Source] = ()
+        # Other threads read these two, so they are replaced and never changed.
+        self._watches: Mapping[Source, LocalWatch | RemoteWatch] = {}
+        self._scans: Mapping[Source, Scan] = {}
+        self._problems: dict[Source, Problem | None] = {}
+        self._known: dict[str, _Known] = {}
+
+    @property
+    def suspects_a_removal(self) -> bool:
+        """Whether a model was missing from the last look, and goes if it is from the next."""
+        return any(known.was_missing for known in self._known.values())
+
+    def remotes(self, name: str | None = None) -> list[RemoteWatch]:
+        """With `name`, only those that the model comes from."""
+        return [
+            watch
+            for source, watch in self._watches.items()
+            if isinstance(watch, RemoteWatch)
+            and (name in (None, source.name) or name in self._scans.get(source, Scan()).models)
+        ]
+
+    def configure(self, sources: Sequence[Source], models: Mapping[str, ConfiguredModel]) -> None:
+        """If it raises `SourceError`, nothing has changed."""
+        settings = self._settings.model_copy(update={"models": dict(models)})
+        old = self._watches
+        new = {s: old.get(s) or self._watch(s) for s in with_configured(sources, settings)}
+        self._given, self._settings, self._watches = sources, settings, new
+        for source, watch in {**old, **new}.items():
+            if isinstance(watch, RemoteWatch) and source not in new:
+                watch.stop()
+            elif isinstance(watch, RemoteWatch) and source not in old:
+                watch.start()
+
+    def look(self, *, at_start: bool = False, patient: bool = True) -> dict[str, Offer]:
+        """`at_start`, it raises `SourceError` for a path that cannot be read.
+
+        While `patient`, a model must be missing twice running, as it may be about to be replaced.
+        """
+        self._follow_config_file()
+        self._scans = {s: self._scan(s, w, at_start) for s, w in self._watches.items()}
+        found = by_name(model for scan in self._scans.values() for model in scan.models.values())
+        for name, configured in self._settings.models.items():
+            if name not in found and is_pipeline(configured):
+                found[name] = FoundModel(name, Path(name))
+        offers = {name: self._offer(model) for name, model in found.items()}
+        for name, known in list(self._known.items()):
+            offer = offers.get(name)
+            missing = known.offer.recipes and not (offer and offer.recipes)
+            known.was_missing = bool(missing) and patient and not known.was_missing
+            if known.was_missing:
+                offers[name], known.offer_from = known.offer, None
+            elif offer:
+                known.offer = offer
+            else:
+                del self._known[name]
+        return offers
+
+    def _watch(self, source: Source) -> LocalWatch | RemoteWatch:
+        if source.is_remote:
+            return RemoteWatch(source, self._settings, self._worth_fetching, self._on_refresh)
+        return LocalWatch(source)
+
+    def _follow_config_file(self) -> None:
+        if self._config and (settings := self._config.read_if_changed()):
+            try:
+                self.configure(self._given, settings.models)
+            except SourceError as error:
+                logger.error("The settings stay as they were: %s", error)
+
+    def _scan(self, source: Source, watch: LocalWatch | RemoteWatch, at_start: bool) -> Scan:
+        scan = watch.scan()
+        problem, before = scan.problem, self._problems.get(source)
+        self._problems[source] = problem
+        if problem is None:
+            return scan
+        unreadable = problem.fault is Fault.UNREADABLE
+        if unreadable and at_start and not source.is_remote:
+            raise SourceError(problem.message)
+        names = {*self._scans.get(source, Scan()).models, source.name or ""} - {""}
+        if not (unreadable and names):
+            if problem != before:
+                logger.log(logging.ERROR if unreadable else logging.WARNING, "%s", problem.message)
+            return scan
+        return Scan({n: FoundModel(n, Path(source.location), problem=problem) for n in names})
+
+    def _offer(self, model: FoundModel) -> Offer:
+        known = self._known.setdefault(model.name, _Known(Offer()))
+        if model.problem and model.problem.fault is not Fault.EMPTY:
+            known.offer_from = None
+            return replace(known.offer, error=model.problem.message)
+        self._update_settings(model, known)
+        settings = known.settings
+        if settings is None:
+            return Offer(error=known.settings_error)
+        offer_from = model, known.settings_from, fingerprint(settings.warmup.samples)
+        if offer_from == known.offer_from:
+            return known.offer
+        offer, known.offer_from = make_offer(model, settings), offer_from
+        if known.offer.recipes and offer.policy != known.offer.policy:
+            for remote in self.remotes(model.name):
+                remote.request_refresh()
+        return replace(offer, error=known.settings_error or offer.error)
+
+    def _update_settings(self, model: FoundModel, known: _Known) -> None:
+        settings_from = model.settings_fingerprint, self._settings.models.get(model.name)
+        if settings_from != known.settings_from:
+            known.settings_from, known.settings_error = settings_from, ""
+            try:
+                known.settings = self._read_settings(model)
+            except SettingsError as error:
+                known.settings_error = str(error)
+
+    def _read_settings(self, model: FoundModel) -> ModelSettings:
+        translated = None
+        if model.triton_config:
+            from carpool_server.models.triton_config import translate_config
+
+            translated = translate_config(model.triton_config, model.name)
+        return read_model_settings(
+            model.name,
+            self._settings,
+            file=model.settings_file,
+            translated=translated,
+            flags=self._flags,
+        )
+
+    def _worth_fetching(self, model: FoundModel) -> Collection[int]:
+        """What the policy wants, and what it falls back on. It runs on a fetching thread."""
+        try:
+            policy = self._read_settings(model).versions
+        except SettingsError:
+            policy = ModelSettings().versions  # So that the model shows up, with its error.
+        statuses = self._registry.entries.get(model.name, ModelEntry(name="")).statuses
+        faulty = {number for number, version in model.versions.items() if version.problem}
+        failed = {number for number, status in statuses.items() if status.state is State.FAILED}
+        on_disk = model.versions.keys()
+        hoped_for, fallen_back_on = (
+            plan_versions(policy, on_disk=on_disk, loaded=set(), broken=broken).wanted
+            for broken in (faulty, faulty | failed)
+        )
+        return hoped_for | fallen_back_on

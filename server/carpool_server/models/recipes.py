@@ -1,0 +1,58 @@
+"""What the sources and settings ask to have served, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from carpool_server.models.found import Fault, FoundModel, FoundVersion
+from carpool_server.models.repository import fingerprint
+from carpool_server.settings import ModelSettings, VersionSettings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that goes into one version. Equal recipes give the same model."""
+
+    found: FoundVersion
+    """A pipeline's has neither a path nor a problem."""
+    settings: ModelSettings = field(compare=False)
+    settings_key: str
+    """Stands for the warm-up samples and for every setting but those that choose versions."""
+    main_file: int = field(compare=False)
+    """The fingerprint of `found.path` alone."""
+
+    def overtakes(self, loading: "Recipe") -> bool:
+        """Whether a load in progress is not worth waiting for, as when a hung model is mended.
+
+        A change to any other file may be the loading model's own doing.
+        """
+        return (self.main_file, self.settings_key) != (loading.main_file, loading.settings_key)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One model: the versions that could be loaded, and the policy that picks among them."""
+
+    recipes: Mapping[int, Recipe] = field(default_factory=dict)
+    policy: VersionSettings = field(default_factory=VersionSettings)
+    error: str = ""
+    is_pipeline: bool = False
+
+
+def is_pipeline(settings: ModelSettings) -> bool:
+    return getattr(settings, "graph", None) is not None
+
+
+def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
+    versions, problem = model.versions, model.problem
+    if is_pipeline(settings) and (problem is None or problem.fault is Fault.EMPTY):
+        # It needs no files. Triton's have empty version folders.
+        versions = {number: FoundVersion(found.folder) for number, found in versions.items()}
+        versions, problem = versions or {1: FoundVersion(model.path)}, None
+    # Unlike ==, the text tells 1 from 1.0 and true, and finds NaN equal to itself.
+    key = repr((settings.model_dump(exclude={"versions"}), fingerprint(settings.warmup.samples)))
+    recipes = {
+        number: Recipe(found, settings, key, fingerprint([found.path] if found.path else []))
+        for number, found in versions.items()
+    }
+    error = problem.message if problem else ""
+    return Offer(recipes, settings.versions, error, is_pipeline(settings))

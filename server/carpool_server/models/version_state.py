@@ -1,0 +1,121 @@
+"""The life of one version of a model. It has no threads and does no I/O.
+
+A version holds at most one `served` copy, which takes requests, and one `attempt` to make the next.
+The copy gives way only to a successful attempt or to `retire`. An attempt that is no longer the
+version's own has been abandoned, and whatever comes of it is thrown away.
+"""
+
+import enum
+from dataclasses import dataclass
+
+from carpool_server.models.recipes import Recipe
+from carpool_server.models.registry import State, VersionStatus
+from carpool_server.models.served import ServedVersion
+
+
+class Phase(enum.Enum):
+    UNLOADED = enum.auto()
+    LOADING = enum.auto()
+    FAILED = enum.auto()
+    READY = enum.auto()
+    RELOADING = enum.auto()
+    """One copy takes requests while the next is loaded from newer files or settings."""
+    UNLOADING = enum.auto()
+
+
+_TRANSITIONS: dict[Phase, dict[str, Phase]] = {
+    Phase.UNLOADED: {"begin": Phase.LOADING},
+    Phase.LOADING: {
+        "begin": Phase.LOADING,
+        "succeed": Phase.READY,
+        "fail": Phase.FAILED,
+        "abandon": Phase.UNLOADED,
+    },
+    Phase.FAILED: {"begin": Phase.LOADING, "abandon": Phase.UNLOADED},
+    Phase.READY: {"begin": Phase.RELOADING, "abandon": Phase.READY, "retire": Phase.UNLOADING},
+    Phase.RELOADING: {
+        "begin": Phase.RELOADING,
+        "succeed": Phase.READY,
+        "fail": Phase.READY,
+        "abandon": Phase.READY,
+    },
+    Phase.UNLOADING: {"begin": Phase.LOADING, "closed": Phase.UNLOADED},
+}
+
+
+@dataclass(eq=False)
+class Attempt:
+    name: str
+    number: int
+    recipe: Recipe
+    started: float | None = None
+    """When a thread took it up."""
+    outdated: bool = False
+    """A model that this pipeline may use has changed since, so a failure would prove nothing."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    passing: bool = False
+    """The files were in flux, so the next poll tries again even if they look as they did."""
+    waiting_for: frozenset[str] = frozenset()
+    """The models that a pipeline lacks."""
+
+
+class VersionState:
+    def __init__(self) -> None:
+        self.phase = Phase.UNLOADED
+        self.served: ServedVersion | None = None
+        self.served_from: Recipe | None = None
+        self.attempt: Attempt | None = None
+        self.failure: Failure | None = None
+        """The latest. It stays during a retry, so that the same one is not reported twice."""
+        self.failed_from: Recipe | None = None
+        """What is not worth trying again."""
+        self.closing = 0
+        """Copies that take no more requests, and are finishing those that they have."""
+
+    @property
+    def status(self) -> VersionStatus:
+        state = State.READY if self.phase is Phase.RELOADING else State[self.phase.name]
+        return VersionStatus(state, self.failure.message if self.failure else "")
+
+    def begin(self, attempt: Attempt) -> None:
+        self._move("begin")
+        self.attempt, self.failed_from = attempt, None
+
+    def succeed(self, served: ServedVersion, recipe: Recipe) -> ServedVersion | None:
+        """Returns the copy that it replaces, to be closed."""
+        self._move("succeed")
+        replaced, self.served, self.served_from = self.served, served, recipe
+        self.attempt = self.failure = None
+        self.closing += replaced is not None
+        return replaced
+
+    def fail(self, failure: Failure) -> None:
+        self._move("fail")
+        assert self.attempt is not None
+        self.failure, self.failed_from, self.attempt = failure, self.attempt.recipe, None
+
+    def abandon(self) -> None:
+        """Forgets the attempt in progress, and any that failed."""
+        self._move("abandon")
+        self.attempt = self.failure = self.failed_from = None
+
+    def retire(self) -> ServedVersion:
+        """Returns the copy that was taking requests, to be closed."""
+        self.abandon()
+        self._move("retire")
+        assert self.served is not None
+        retired, self.served, self.served_from = self.served, None, None
+        self.closing += 1
+        return retired
+
+    def closed(self) -> None:
+        self.closing -= 1
+        if self.phase is Phase.UNLOADING and not self.closing:
+            self._move("closed")
+
+    def _move(self, event: str) -> None:
+        self.phase = _TRANSITIONS[self.phase][event]
