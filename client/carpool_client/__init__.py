@@ -1,6 +1,7 @@
 """The Python client of Carpool: numpy arrays in, numpy arrays out."""
 
 from carpool_client.async_client import AsyncClient
+from carpool_client.async_mapping import AsyncMap
 from carpool_client.client import Client
 from carpool_client.errors import (
     CarpoolError,
@@ -11,15 +12,18 @@ from carpool_client.errors import (
     ResourceExhausted,
     Unavailable,
 )
+from carpool_client.mapping import Map
 from carpool_client.results import ModelInfo, ModelStatus, Outputs, SignatureInfo, VersionStatus
 
 __all__ = [
     "AsyncClient",
+    "AsyncMap",
     "CarpoolError",
     "Client",
     "DeadlineExceeded",
     "InternalError",
     "InvalidArgument",
+    "Map",
     "ModelInfo",
     "ModelStatus",
     "NotFound",

@@ -1,15 +1,16 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any, Self
 
 import grpc
 
 from carpool_client import channel
+from carpool_client.async_mapping import AsyncMap
 from carpool_client.errors import error_for
-from carpool_client.requests import Feeds, Version, run_request
+from carpool_client.exchange import MapPlan
+from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
 from carpool_client.steps import Methods, Pause, Steps, T
 
@@ -37,8 +38,29 @@ class AsyncClient:
         *,
         priority: int = 0,
     ) -> Outputs:
-        build = partial(run_request, model, feeds, fetches, targets, signature, version, priority)
-        return await self._do(self._methods.run(model, version, build, timeout))
+        header = Header(model, version, signature, fetches, targets, priority)
+        return await self._do(self._methods.run(header, feeds, timeout))
+
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[Feeds] | AsyncIterable[Feeds],
+        fetches: Sequence[str] | None = None,
+        *,
+        num_parallel_calls: int = 32,
+        ordered: bool = True,
+        signature: str | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+        priority: int = 0,
+    ) -> AsyncMap:
+        """An unknown model is raised by `async with`, or else by the first `anext`."""
+        header = Header(model, version, signature, fetches, (), priority)
+
+        async def make_plan() -> MapPlan:
+            return await self._do(self._methods.plan_map(header, timeout))
+
+        return AsyncMap(self._stubs["RunStream"], make_plan, inputs, num_parallel_calls, ordered)
 
     async def describe(
         self, model: str, version: Version = None, timeout: float | None = None

@@ -5,6 +5,7 @@ from typing import Any
 import grpc
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
 
 OPTIONS = [
@@ -17,5 +18,13 @@ OPTIONS = [
 
 
 def stubs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
-    """The callable of each method, by name."""
-    return {**vars(HealthStub(channel)), **vars(InferenceStub(channel))}  # type: ignore[no-untyped-call]
+    """The callable of each method, by name. `Run` and `RunStream` take encoded requests."""
+    path = f"/{pb.DESCRIPTOR.services_by_name['Inference'].full_name}/"
+    return {
+        **vars(HealthStub(channel)),
+        **vars(InferenceStub(channel)),  # type: ignore[no-untyped-call]
+        "Run": channel.unary_unary(path + "Run", None, pb.RunResponse.FromString),
+        "RunStream": channel.stream_stream(
+            path + "RunStream", None, pb.RunStreamResponse.FromString
+        ),
+    }

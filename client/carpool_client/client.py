@@ -1,15 +1,15 @@
 """The blocking client."""
 
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import grpc
 
 from carpool_client import channel
 from carpool_client.errors import error_for
-from carpool_client.requests import Feeds, Version, run_request
+from carpool_client.mapping import Map
+from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
 from carpool_client.steps import Methods, Pause, Steps, T
 
@@ -42,8 +42,31 @@ class Client:
         Lists and float64 are cast to the model's dtypes where no meaning is lost. A higher
         `priority` goes first.
         """
-        build = partial(run_request, model, feeds, fetches, targets, signature, version, priority)
-        return self._do(self._methods.run(model, version, build, timeout))
+        header = Header(model, version, signature, fetches, targets, priority)
+        return self._do(self._methods.run(header, feeds, timeout))
+
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[Feeds],
+        fetches: Sequence[str] | None = None,
+        *,
+        num_parallel_calls: int = 32,
+        ordered: bool = True,
+        signature: str | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+        priority: int = 0,
+    ) -> Map:
+        """A lazy iterator over the outputs for each of `inputs`, far cheaper than `run` for each.
+
+        At most `num_parallel_calls` elements are between being read and being returned. An
+        element's error is raised in its place, and iteration can go on. `timeout` is for each
+        element. Closing the iterator cancels what is in flight. An unknown model is raised here.
+        """
+        header = Header(model, version, signature, fetches, (), priority)
+        plan = self._do(self._methods.plan_map(header, timeout))
+        return Map(self._stubs["RunStream"], plan, inputs, num_parallel_calls, ordered)
 
     def describe(
         self, model: str, version: Version = None, timeout: float | None = None

@@ -33,6 +33,7 @@ class ModelInfo:
     signatures: Mapping[str, SignatureInfo]
     default_signature: str
     """Empty if a request must name one."""
+    max_request_bytes: int
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,12 @@ def read_model(response: pb.DescribeModelResponse) -> ModelInfo:
         for s in response.signatures
     }
     return ModelInfo(
-        response.name, response.version, response.backend, signatures, response.default_signature
+        response.name,
+        response.version,
+        response.backend,
+        signatures,
+        response.default_signature,
+        response.max_request_bytes,
     )
 
 

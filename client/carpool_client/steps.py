@@ -6,12 +6,13 @@ thrown their errors. `Client` makes the calls by blocking, and `AsyncClient` by 
 
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2
 
+from carpool_batching import InvalidInput, SessionSpec
 from carpool_client.errors import (
     CarpoolError,
     DeadlineExceeded,
@@ -19,7 +20,16 @@ from carpool_client.errors import (
     NotFound,
     Unavailable,
 )
-from carpool_client.requests import Version, version_fields
+from carpool_client.exchange import MapPlan
+from carpool_client.requests import (
+    Feeds,
+    Header,
+    RequestEncoder,
+    Version,
+    as_names,
+    invalid,
+    version_fields,
+)
 from carpool_client.results import (
     ModelInfo,
     ModelStatus,
@@ -64,35 +74,47 @@ class Methods:
         # Threads share it without a lock. At worst two of them ask for the same description.
         self._models: dict[tuple[str, Version], ModelInfo] = {}
 
-    def run(
-        self,
-        model: str,
-        version: Version,
-        build: Callable[[ModelInfo | None], pb.RunRequest],
-        timeout: float | None,
-    ) -> Steps[Outputs]:
+    def run(self, header: Header, feeds: Feeds, timeout: float | None) -> Steps[Outputs]:
         deadline = Deadline(timeout)
-        remembered = self._models.get((model, version))
-        info = remembered or (yield from self._describe_for_casting(model, version, deadline))
+        remembered = self._models.get((header.model, header.version))
+        info = remembered or (yield from self._describe_for_casting(header, deadline))
         try:
-            return read_outputs((yield Rpc("Run", build(info), deadline.left())))
+            request = RequestEncoder(header, info).encode(feeds)
+            return read_outputs((yield Rpc("Run", request, deadline.left())))
         except InvalidArgument:
             if info is not remembered:
                 raise
             # The model may have been replaced by one with other dtypes.
-            fresh = yield from self._describe_for_casting(model, version, deadline)
+            fresh = yield from self._describe_for_casting(header, deadline)
             if fresh is None or (info is not None and fresh.signatures == info.signatures):
                 raise
-        return read_outputs((yield Rpc("Run", build(fresh), deadline.left())))
+        request = RequestEncoder(header, fresh).encode(feeds)
+        return read_outputs((yield Rpc("Run", request, deadline.left())))
+
+    def plan_map(self, header: Header, timeout: float | None) -> Steps[MapPlan]:
+        """Raises what would otherwise be the error of every element."""
+        info = yield from self.describe(header.model, header.version, timeout)
+        signature = info.signatures.get(header.signature or info.default_signature)
+        if signature is None:
+            wanted = f"signature {header.signature!r}" if header.signature else "default signature"
+            choices = ", ".join(map(repr, info.signatures))
+            raise invalid(f"model {info.name!r} has no {wanted}; choose from {choices}")
+        try:
+            SessionSpec({}, signature.outputs).resolve_fetches(as_names(header.fetches))
+        except InvalidInput as error:
+            raise invalid(error.message) from None
+        seconds = math.inf if timeout is None else timeout
+        return MapPlan(RequestEncoder(header, info), info.max_request_bytes, seconds)
 
     def describe(self, model: str, version: Version, timeout: float | None) -> Steps[ModelInfo]:
         request = pb.DescribeModelRequest(model=model, **version_fields(version))
-        info = read_model((yield Rpc("DescribeModel", request, timeout)))
+        info = read_model((yield Rpc("DescribeModel", request, Deadline(timeout).left())))
         self._models[model, version] = info
         return info
 
     def list_models(self, timeout: float | None) -> Steps[dict[str, ModelStatus]]:
-        return read_statuses((yield Rpc("ListModels", pb.ListModelsRequest(), timeout)))
+        request = pb.ListModelsRequest()
+        return read_statuses((yield Rpc("ListModels", request, Deadline(timeout).left())))
 
     def wait_until_ready(
         self, model: str | None, version: Version, timeout: float | None
@@ -119,11 +141,9 @@ class Methods:
                 raise DeadlineExceeded(grpc.StatusCode.DEADLINE_EXCEEDED, message)
             yield Pause(_READY_POLL_SECONDS)
 
-    def _describe_for_casting(
-        self, model: str, version: Version, deadline: Deadline
-    ) -> Steps[ModelInfo | None]:
+    def _describe_for_casting(self, header: Header, deadline: Deadline) -> Steps[ModelInfo | None]:
         """If this fails, `Run` goes ahead and gives the error, so that the server counts it."""
         try:
-            return (yield from self.describe(model, version, deadline.left()))
+            return (yield from self.describe(header.model, header.version, deadline.left()))
         except CarpoolError:
             return None

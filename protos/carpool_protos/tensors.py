@@ -1,5 +1,6 @@
 """Numpy arrays as `carpool.v1.Tensor` messages, and back."""
 
+from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from carpool_protos.v1.inference_pb2 import DATA_TYPE_BYTES, DATA_TYPE_STRING, DataType, Tensor
+from carpool_protos.wire import field_start
 
 # Dtypes by name. Apart from `string` and `bytes`, the names are numpy's.
 DTYPE_NUMBERS: dict[str, DataType.ValueType] = {
@@ -34,19 +36,38 @@ def to_tensor(name: str, array: npt.NDArray[Any]) -> Tensor:
             f"tensor {name!r} of dtype {array.dtype} holds neither numbers nor strings"
         )
     is_text = all(isinstance(item, str) for item in items)
-    return Tensor(
-        name=name,
-        dtype=DATA_TYPE_STRING if is_text else DATA_TYPE_BYTES,
-        shape=array.shape,
-        strings=[item.encode() if isinstance(item, str) else item for item in items],
-    )
+    try:
+        strings = [item.encode() if isinstance(item, str) else item for item in items]
+    except UnicodeEncodeError as error:
+        raise ValueError(f"tensor {name!r} is not valid UTF-8 text: {error.reason}") from None
+    dtype = DATA_TYPE_STRING if is_text else DATA_TYPE_BYTES
+    return Tensor(name=name, dtype=dtype, shape=array.shape, strings=strings)
+
+
+def encode_tensor(field: int, name: str, array: npt.NDArray[Any]) -> tuple[bytes, Any]:
+    """`to_tensor` as a field of a message, in two pieces to be joined. Numbers are not copied."""
+    if number := _NUMBERS.get(array.dtype):
+        start = tensor_start(field, name, number, array.shape, array.nbytes)
+        return start, array.ravel().view(np.uint8)
+    encoded = to_tensor(name, array).SerializeToString()
+    return field_start(field, len(encoded)), encoded
+
+
+@lru_cache(maxsize=1024)
+def tensor_start(
+    field: int, name: str, dtype: DataType.ValueType, shape: tuple[int, ...], data_length: int
+) -> bytes:
+    """All of a message's `Tensor` field that goes before the data."""
+    head = Tensor(name=name, dtype=dtype, shape=shape).SerializeToString()
+    head += field_start(Tensor.DATA_FIELD_NUMBER, data_length)
+    return field_start(field, len(head) + data_length) + head
 
 
 def from_tensor(tensor: Tensor) -> npt.NDArray[Any]:
     """Returns a writable array. Strings come as an object array of `str` or of `bytes`."""
-    shape = tuple(tensor.shape)
-    if tensor.dtype in _NUMPY_DTYPES:
-        return np.frombuffer(bytearray(tensor.data), _NUMPY_DTYPES[tensor.dtype]).reshape(shape)
+    shape = tensor.shape[:]
+    if (dtype := _NUMPY_DTYPES.get(tensor.dtype)) is not None:
+        return np.frombuffer(bytearray(tensor.data), dtype).reshape(shape)
     if tensor.dtype == DATA_TYPE_STRING:
         return np.array([item.decode() for item in tensor.strings], object).reshape(shape)
     if tensor.dtype == DATA_TYPE_BYTES:

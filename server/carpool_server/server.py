@@ -76,7 +76,7 @@ class Server:
         """What is served: one entry for each protocol."""
         return [
             Endpoints(http=operator_routes(self.health, self.metrics)),
-            native.endpoints(self.gateway),
+            native.endpoints(self.gateway, self.settings.max_request_bytes),
         ]
 
     def start(self) -> Self:

@@ -25,6 +25,28 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Limit:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _LimitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Limit.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    LIMIT_UNSPECIFIED: _Limit.ValueType  # 0
+    LIMIT_NAMES_PER_REQUEST: _Limit.ValueType  # 4096
+    """For each of `feeds`, `fetches` and `targets` in a `RunRequest`."""
+    LIMIT_REQUESTS_PER_MESSAGE: _Limit.ValueType  # 16384
+    """For `requests` in a `RunStreamRequest`."""
+
+class Limit(_Limit, metaclass=_LimitEnumTypeWrapper):
+    """Past one of these, a request fails with RESOURCE_EXHAUSTED."""
+
+LIMIT_UNSPECIFIED: Limit.ValueType  # 0
+LIMIT_NAMES_PER_REQUEST: Limit.ValueType  # 4096
+"""For each of `feeds`, `fetches` and `targets` in a `RunRequest`."""
+LIMIT_REQUESTS_PER_MESSAGE: Limit.ValueType  # 16384
+"""For `requests` in a `RunStreamRequest`."""
+Global___Limit: _TypeAlias = Limit  # noqa: Y015
+
 class _DataType:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -168,7 +190,9 @@ class Tensor(_message.Message):
 
     @_builtins.property
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """For STRING and BYTES: one entry for each element, row-major."""
+        """For STRING and BYTES: one entry for each element, row-major. Each counts for 8 bytes more
+        than it takes here toward the limit on a request's size.
+        """
 
     def __init__(
         self,
@@ -332,10 +356,10 @@ class RunStreamRequest(_message.Message):
     NUM_PARALLEL_CALLS_FIELD_NUMBER: _builtins.int
     UNORDERED_FIELD_NUMBER: _builtins.int
     timeout_seconds: _builtins.float
-    """The deadline of each of these requests, from when the server starts it. 0 is none."""
+    """The deadline of each of these requests, from when the server reads the message. 0 is none."""
     num_parallel_calls: _builtins.int
     """Read from the first message only: the most requests to have in progress. 0 leaves it to the
-    server, which also has a limit of its own.
+    server, which allows up to 1,024.
     """
     unordered: _builtins.bool
     """Read from the first message only: send outcomes as they are ready, not in order."""
@@ -580,12 +604,15 @@ class DescribeModelResponse(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     SIGNATURES_FIELD_NUMBER: _builtins.int
     DEFAULT_SIGNATURE_FIELD_NUMBER: _builtins.int
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     backend: _builtins.str
     """Such as `onnx` or `python`."""
     default_signature: _builtins.str
     """The signature of a request that names none; empty if a request must name one."""
+    max_request_bytes: _builtins.int
+    """The server's limit on the size of a message, for `Run` and for `RunStream`."""
     @_builtins.property
     def signatures(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignatureDescription]: ...
     def __init__(
@@ -596,10 +623,11 @@ class DescribeModelResponse(_message.Message):
         backend: _builtins.str = ...,
         signatures: _abc.Iterable[Global___SignatureDescription] | None = ...,
         default_signature: _builtins.str = ...,
+        max_request_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "default_signature", b"default_signature", "name", b"name", "signatures", b"signatures", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "default_signature", b"default_signature", "max_request_bytes", b"max_request_bytes", "name", b"name", "signatures", b"signatures", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -81,6 +81,10 @@ class InferenceServicer:
         """Runs many requests over one call, which costs far less for each than `Run` does. Every request
         gets exactly one outcome, and one that fails does not end the stream. The server stops reading
         while too many are unanswered, so read while you write.
+
+        The stream ends with OK once you have closed your side and all is answered. A server that is
+        draining answers what it has read, then ends it with UNAVAILABLE: requests without an outcome
+        did not run. A message that is malformed, or past a limit, ends it too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

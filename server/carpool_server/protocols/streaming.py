@@ -110,8 +110,8 @@ class RequestStream(StreamListener):
             self._waiting.clear()
             running = self._window.close()
         for call in running:
-            if call.work is not None:
-                call.work.cancel()
+            if (work := call.work) is not None:
+                work.cancel()
 
     def _end(self, status: SessionError | None) -> None:
         """Takes no more messages. The stream finishes when those that it has are answered."""

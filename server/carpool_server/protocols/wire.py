@@ -6,6 +6,8 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from carpool_batching import InvalidInput
+from carpool_protos.wire import field_start as field_start
+from carpool_protos.wire import varint as varint
 
 MessageT = TypeVar("MessageT", bound=Message)
 
@@ -20,41 +22,27 @@ def parse(message_class: type[MessageT], payload: bytes) -> MessageT:
         raise InvalidInput(f"the request is not a valid {name} message") from None
 
 
-def varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    encoded.append(value)
-    return bytes(encoded)
-
-
-def field_start(number: int, length: int) -> bytes:
-    """What goes before the `length` bytes of a string, bytes or message field."""
-    return varint(number << 3 | _LENGTH_DELIMITED) + varint(length)
-
-
 def delimited_fields(payload: bytes, start: int, end: int) -> Iterator[tuple[int, int, int]]:
     """The number, start and end of each string, bytes or message field of a valid message.
 
     Raises `ValueError` at a group, which none of our protocols has.
     """
     while start < end:
-        tag, start = _read_varint(payload, start)
+        tag, start = read_varint(payload, start)
         kind = tag & 7
         if kind == _LENGTH_DELIMITED:
-            length, start = _read_varint(payload, start)
+            length, start = read_varint(payload, start)
             yield tag >> 3, start, start + length
             start += length
         elif kind == _VARINT:
-            _, start = _read_varint(payload, start)
+            _, start = read_varint(payload, start)
         elif kind in (_FIXED64, _FIXED32):
             start += 8 if kind == _FIXED64 else 4
         else:
             raise ValueError("the message has a group")
 
 
-def _read_varint(payload: bytes, position: int) -> tuple[int, int]:
+def read_varint(payload: bytes, position: int) -> tuple[int, int]:
     value = shift = 0
     while (byte := payload[position]) & 0x80:
         value |= (byte & 0x7F) << shift

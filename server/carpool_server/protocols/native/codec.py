@@ -3,11 +3,11 @@
 import struct
 from functools import lru_cache
 
-from carpool_batching import InvalidInput, Result
+from carpool_batching import Code, InvalidInput, Result, SessionError
 from carpool_batching.dtypes import STRING_DTYPES
 from carpool_batching.layout import Buffer, Layout, TensorInfo
-from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS
-from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, Tensor
+from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS, tensor_start
+from carpool_protos.v1.inference_pb2 import LIMIT_NAMES_PER_REQUEST, RunRequest, RunResponse, Tensor
 from carpool_server.gateway import Gateway, Header
 from carpool_server.protocols import wire
 from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
@@ -16,24 +16,29 @@ from carpool_server.protocols.templates import Decoded, TemplateCache
 # `RunMetadata` has only fields of fixed width, so one call encodes it: each tag, then its value.
 _pack_metadata = struct.Struct("<2s Bd Bd Bd BI BI BI BB").pack
 _METADATA_START = wire.field_start(RunResponse.METADATA_FIELD_NUMBER, 44)
+# What a string takes once it is decoded, beside its bytes: its place in an array.
+_BYTES_PER_STRING = 8
 
 
 class RunDecoder:
     """Counts the requests that it refuses, since they never reach the gateway."""
 
-    def __init__(self, gateway: Gateway, api: str) -> None:
+    def __init__(self, gateway: Gateway, api: str, max_request_bytes: int) -> None:
         self._gateway = gateway
         self._api = api
+        self._max_request_bytes = max_request_bytes
         data_field = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
-        self.decode = TemplateCache(self._parse, data_field, RunRequest.ID_FIELD_NUMBER).decode
+        self.decode = TemplateCache(self.parse, data_field, RunRequest.ID_FIELD_NUMBER).decode
 
-    def _parse(self, payload: bytes) -> Decoded[Header]:
+    def parse(self, payload: bytes) -> Decoded[Header]:
+        """What `decode` does with a request that is like none before it."""
         request, version = RunRequest(), None
         try:
             request = wire.parse(RunRequest, payload)
             version = request.version if request.HasField("version") else None
+            _check_size(request, len(payload), self._max_request_bytes)
             layout, buffers = arrange([_read(tensor) for tensor in request.feeds])
-        except InvalidInput as error:
+        except SessionError as error:
             self._gateway.count_refusal(self._api, error, request.model, version, request.label)
             raise
         header = Header(
@@ -70,6 +75,18 @@ def encode_response(result: Result, version: int, request_id: bytes) -> bytes:
     return b"".join(pieces)
 
 
+def _check_size(request: RunRequest, sent_bytes: int, max_bytes: int) -> None:
+    """Two bytes on the wire can become an object each, so counts are checked before any is made."""
+    for field in ("feeds", "fetches", "targets"):
+        if (count := len(getattr(request, field))) > LIMIT_NAMES_PER_REQUEST:
+            message = f"the request has {count} {field}; the most is {LIMIT_NAMES_PER_REQUEST}"
+            raise SessionError(Code.RESOURCE_EXHAUSTED, message)
+    size = sent_bytes + _BYTES_PER_STRING * sum(len(tensor.strings) for tensor in request.feeds)
+    if size > max_bytes:
+        message = f"the request is {size} bytes once decoded, and the limit is {max_bytes}"
+        raise SessionError(Code.RESOURCE_EXHAUSTED, message)
+
+
 def _read(tensor: Tensor) -> tuple[TensorInfo, Buffer]:
     dtype = DTYPE_NAMES.get(tensor.dtype)
     if dtype is None:
@@ -95,18 +112,16 @@ def _reply_pieces(
 
 
 def _output_start(tensor: TensorInfo) -> bytes:
-    if tensor.dtype in STRING_DTYPES:
+    name, dtype, shape = tensor
+    if dtype in STRING_DTYPES:
         return b""
-    head = _described(tensor).SerializeToString()
-    head += wire.field_start(Tensor.DATA_FIELD_NUMBER, tensor.length)
-    return wire.field_start(RunResponse.OUTPUTS_FIELD_NUMBER, len(head) + tensor.length) + head
+    field = RunResponse.OUTPUTS_FIELD_NUMBER
+    return tensor_start(field, name, DTYPE_NUMBERS[dtype], shape, tensor.length)
 
 
 def _strings_output(tensor: TensorInfo, buffer: Buffer) -> bytes:
-    output = _described(tensor)
+    name, dtype, shape = tensor
+    response = RunResponse()
+    output = response.outputs.add(name=name, dtype=DTYPE_NUMBERS[dtype], shape=shape)
     output.strings.extend(encoded_strings(buffer))
-    return RunResponse(outputs=[output]).SerializeToString()
-
-
-def _described(tensor: TensorInfo) -> Tensor:
-    return Tensor(name=tensor.name, dtype=DTYPE_NUMBERS[tensor.dtype], shape=tensor.shape)
+    return response.SerializeToString()

@@ -19,7 +19,7 @@ def list_models(registry: Registry, payload: bytes) -> bytes:
     return response.SerializeToString()
 
 
-def describe_model(registry: Registry, payload: bytes) -> bytes:
+def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -> bytes:
     request = wire.parse(pb.DescribeModelRequest, payload)
     number = request.version if request.HasField("version") else None
     version = registry.resolve(request.model, number, request.label)
@@ -28,6 +28,7 @@ def describe_model(registry: Registry, payload: bytes) -> bytes:
         version=version.number,
         backend=version.backend,
         default_signature=version.default_signature or "",
+        max_request_bytes=max_request_bytes,
     )
     for name, signature in version.signatures.items():
         response.signatures.add(

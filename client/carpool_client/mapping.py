@@ -1,0 +1,169 @@
+"""`Client.map`: a parallel map whose calls share one `RunStream`.
+
+The map's thread encodes, one of gRPC's sends, and one of ours receives. None of them knows the
+iterator, so dropping it closes the stream.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+
+from carpool_batching import ParallelMap
+from carpool_client.exchange import Exchange, MapPlan, Outcome
+from carpool_client.requests import Feeds
+from carpool_client.results import Outputs
+
+
+class _Call:
+    """All of a future that the map needs. `concurrent.futures.Future` costs several times more."""
+
+    __slots__ = ("_callback", "_outcome")
+
+    def __init__(self) -> None:
+        self._callback: Callable[[Any], Any] | None = None
+        self._outcome: Outcome | None = None
+
+    # Each of the next two writes before it reads, so at least one of them calls back. If both do,
+    # the map ignores the second.
+
+    def add_done_callback(self, callback: Callable[[Any], Any]) -> None:
+        self._callback = callback
+        if self._outcome is not None:
+            self._callback = None
+            callback(self)
+
+    def settle(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        if (callback := self._callback) is not None:
+            self._callback = None
+            callback(self)
+
+    def result(self) -> Outputs:
+        if isinstance(self._outcome, Outputs):
+            return self._outcome
+        try:
+            raise self._outcome or AssertionError("the call has not ended")
+        finally:
+            self._outcome = None  # Or the error and its traceback would keep each other alive.
+
+    def cancel(self) -> None:
+        """The map cancels only when it closes, and then the whole stream is cancelled."""
+
+
+class _Stream:
+    def __init__(self, run_stream: Any, plan: MapPlan, first: _Call, request: bytes) -> None:
+        self._exchange = Exchange[_Call](plan)
+        self._exchange.add(first, request)  # Now, since the stream may end as soon as it begins.
+        self._lock = threading.Lock()  # Guards the exchange.
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
+        self._ended = threading.Event()
+        self.rpc = run_stream(self._messages())
+        threading.Thread(target=self._receive, name="carpool-map-receive", daemon=True).start()
+        if plan.timeout < math.inf:
+            threading.Thread(target=self._expire, name="carpool-map-expire", daemon=True).start()
+
+    def send(self, call: _Call, request: bytes) -> bool:
+        """False if the stream has ended."""
+        with self._lock:
+            if self._exchange.ended:
+                return False
+            self._exchange.add(call, request)
+        if self._doorbell.empty():
+            self._doorbell.put(None)
+        return True
+
+    def _messages(self) -> Iterator[bytes]:
+        """gRPC asks for the next when it has sent the last, so requests gather while it is busy."""
+        while not self._ended.is_set():
+            with self._lock:
+                message = self._exchange.next_message()
+            if message:
+                yield message
+            else:
+                self._doorbell.get()
+
+    def _receive(self) -> None:
+        try:
+            for message in self.rpc:
+                with self._lock:
+                    outcomes = self._exchange.receive(message)
+                _settle(outcomes)
+            status = self.rpc.code(), self.rpc.details()
+        except grpc.RpcError as error:
+            status = error.code(), error.details()
+        except Exception as error:
+            self.rpc.cancel()
+            status = grpc.StatusCode.UNKNOWN, repr(error)
+        with self._lock:
+            outcomes = self._exchange.end(*status)
+        self._ended.set()
+        self._doorbell.put(None)
+        _settle(outcomes)
+
+    def _expire(self) -> None:
+        seconds = 0.0
+        while not self._ended.wait(min(seconds, threading.TIMEOUT_MAX)):
+            with self._lock:
+                outcomes, seconds = self._exchange.expire(), self._exchange.seconds_to_expiry()
+            _settle(outcomes)
+
+
+class _Sender:
+    """Opens a stream for the first element, and another for the first after one has ended."""
+
+    def __init__(self, run_stream: Any, plan: MapPlan) -> None:
+        self._run_stream = run_stream
+        self._plan = plan
+        self._stream: _Stream | None = None
+        self._closed = False
+
+    def submit(self, feeds: Feeds) -> _Call:
+        call, request = _Call(), self._plan.encode(feeds)
+        if self._stream is None or not self._stream.send(call, request):
+            self._stream = _Stream(self._run_stream, self._plan, call, request)
+            if self._closed:
+                self.close()
+        return call
+
+    def close(self) -> None:
+        """It takes no lock of ours, since the garbage collector may call it on any thread."""
+        self._closed = True
+        if self._stream is not None:
+            self._stream.rpc.cancel()
+
+
+class Map(ParallelMap[Outputs]):
+    """The iterator that `Client.map` returns."""
+
+    def __init__(
+        self,
+        run_stream: Any,
+        plan: MapPlan,
+        inputs: Iterable[Feeds],
+        num_parallel_calls: int,
+        ordered: bool,
+    ) -> None:
+        self._sender = _Sender(run_stream, plan)
+        super().__init__(self._sender.submit, inputs, num_parallel_calls, ordered=ordered)
+
+    def __next__(self) -> Outputs:
+        try:
+            return super().__next__()
+        except StopIteration:
+            self.close()
+            raise
+        finally:
+            del self  # An error's traceback must not keep a dropped map open.
+
+    def close(self) -> None:
+        super().close()
+        self._sender.close()
+
+
+def _settle(outcomes: Iterable[tuple[_Call, Outcome]]) -> None:
+    for call, outcome in outcomes:
+        call.settle(outcome)

@@ -1,0 +1,17 @@
+"""Enough of protobuf's wire format to join large fields into a message with one copy."""
+
+LENGTH_DELIMITED = 2
+
+
+def varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def field_start(number: int, length: int) -> bytes:
+    """What goes before the `length` bytes of a string, bytes or message field."""
+    return varint(number << 3 | LENGTH_DELIMITED) + varint(length)
