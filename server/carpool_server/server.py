@@ -16,7 +16,7 @@ from carpool_server.models.sources import Source
 from carpool_server.observability.health import Health
 from carpool_server.observability.metrics import ServerCollector
 from carpool_server.observability.routes import operator_routes
-from carpool_server.protocols import native
+from carpool_server.protocols import kserve, native
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
 from carpool_server.transports.grpc_port import GrpcPort
@@ -63,6 +63,8 @@ class Server:
         self.metrics = CollectorRegistry()
         self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
         ProcessCollector(namespace="carpool", registry=self.metrics)
+        if settings.triton.metrics:
+            self.metrics.register(kserve.TritonCollector(self.registry))
 
     @property
     def grpc_address(self) -> str:
@@ -77,6 +79,7 @@ class Server:
         return [
             Endpoints(http=operator_routes(self.health, self.metrics)),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
+            kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
         ]
 
     def start(self) -> Self:

@@ -263,6 +263,11 @@ class ModelSettings(Table):
     batching: BatchingSettings = Field(
         default=BatchingSettings(), description="How requests are queued and merged."
     )
+    class_names: dict[str, tuple[str, ...]] = Field(
+        default={},
+        description="The name of each class of an output, for [Triton's classification]"
+        '(triton.md#parameters): `scores = ["cat", "dog"]`.',
+    )
     execution: ExecutionSettings = Field(
         default=ExecutionSettings(), description="Where and how the model runs."
     )

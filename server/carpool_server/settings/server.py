@@ -29,6 +29,17 @@ class PoolSettings(Table):
     )
 
 
+class TritonSettings(Table):
+    always_raw: StrictBool = Field(
+        default=False,
+        description="Answer `ModelInfer` with raw contents even if the request's were typed, as "
+        "Triton does.",
+    )
+    metrics: StrictBool = Field(
+        default=False, description="Also export Triton's `nv_inference_*` metrics at `/metrics`."
+    )
+
+
 class ConfiguredModel(ModelSettings):
     path: PathOrUrl | None = Field(
         default=None,
@@ -71,6 +82,9 @@ class ServerSettings(Table):
     )
     pools: dict[Name, PoolSettings] = Field(
         default={}, description="A pool of threads that run models. `default` always exists."
+    )
+    triton: TritonSettings = Field(
+        default=TritonSettings(), description="For [clients and dashboards of Triton](triton.md)."
     )
     models: dict[Name, ConfiguredModel] = Field(
         default={},

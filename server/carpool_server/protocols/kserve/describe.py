@@ -1,0 +1,118 @@
+"""Metadata and Triton's model configuration, worked out from what is served.
+
+Each answer is plain data, which is the REST reply as it is and the fields of the gRPC one.
+"""
+
+from collections.abc import Mapping
+from importlib.metadata import version as version_of
+from typing import Any
+
+from carpool_batching import TensorSpec
+from carpool_server.models.registry import Registry
+from carpool_server.models.served import ServedSignature, ServedVersion
+from carpool_server.protocols.kserve.inference import Target
+from carpool_server.protocols.kserve.tensors import datatype_of
+from carpool_server.settings import ModelSettings
+
+_EXTENSIONS = (
+    *("binary_tensor_data", "classification", "model_configuration", "model_repository"),
+    *("schedule_policy", "statistics"),
+)
+# Triton's platform and backend for ours. Any other goes by its own name.
+_RUNTIMES = {
+    "onnx": ("onnxruntime_onnx", "onnxruntime"),
+    "tensorflow": ("tensorflow_savedmodel", "tensorflow"),
+    "pytorch": ("pytorch_libtorch", "pytorch"),
+}
+
+
+def server_metadata() -> dict[str, Any]:
+    return {"name": "carpool", "version": version_of("carpool-serving"), "extensions": _EXTENSIONS}
+
+
+def model_metadata(registry: Registry, to: Target, signature: str = "") -> dict[str, Any]:
+    version = registry.resolve(*to)
+    spec = version.signature(signature).spec
+    numbers = registry.entry(to.model).versions if to == Target(to.model) else [version.number]
+    return {
+        "name": version.name,
+        "versions": [str(number) for number in sorted(numbers)],
+        "platform": _runtime(version)[0],
+        "inputs": _tensor_metadata(spec.inputs),
+        "outputs": _tensor_metadata(spec.outputs),
+    }
+
+
+def model_config(registry: Registry, to: Target, signature: str = "") -> dict[str, Any]:
+    version = registry.resolve(*to)
+    served, settings = version.signature(signature), version.settings
+    batched = has_batch_dimension(served)
+    platform, backend = _runtime(version)
+    config = {
+        "name": version.name,
+        "platform": platform,
+        "backend": backend,
+        "version_policy": _version_policy(settings),
+        "max_batch_size": min(settings.batching.max_batch_size, 2**31 - 1) if batched else 0,
+        "input": [
+            {
+                **_tensor_config(name, spec, batched),
+                "format": "FORMAT_NONE",
+                "optional": spec.optional,
+            }
+            for name, spec in served.spec.inputs.items()
+        ],
+        "output": [_tensor_config(n, spec, batched) for n, spec in served.spec.outputs.items()],
+        "instance_group": [_instance_group(settings, d) for d in settings.execution.devices],
+        "model_transaction_policy": {"decoupled": False},
+    }
+    if served.mode == "batch":
+        config["dynamic_batching"] = {
+            "preferred_batch_size": settings.batching.allowed_batch_sizes,
+            "max_queue_delay_microseconds": round((settings.batching.batch_timeout_ms or 0) * 1000),
+        }
+    return config
+
+
+def has_batch_dimension(signature: ServedSignature) -> bool:
+    """Whether every tensor starts with rows, as in a Triton model with a `max_batch_size`."""
+    specs = [*signature.spec.inputs.values(), *signature.spec.outputs.values()]
+    return all(spec.has_rows or spec.shape is None for spec in specs)
+
+
+def _runtime(version: ServedVersion) -> tuple[str, str]:
+    return _RUNTIMES.get(version.backend, (version.backend, version.backend))
+
+
+def _shape(spec: TensorSpec) -> list[int]:
+    """The protocol has no way to say that any rank will do."""
+    return [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
+
+
+def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "datatype": datatype_of(name, spec.dtype), "shape": _shape(spec)}
+        for name, spec in specs.items()
+    ]
+
+
+def _tensor_config(name: str, spec: TensorSpec, batched: bool) -> dict[str, Any]:
+    data_type = "TYPE_" + datatype_of(name, spec.dtype).replace("BYTES", "STRING")
+    return {"name": name, "data_type": data_type, "dims": _shape(spec)[batched:]}
+
+
+def _version_policy(settings: ModelSettings) -> dict[str, Any]:
+    if settings.versions.specific:
+        return {"specific": {"versions": settings.versions.specific}}
+    return (
+        {"all": {}}
+        if settings.versions.all
+        else {"latest": {"num_versions": settings.versions.latest}}
+    )
+
+
+def _instance_group(settings: ModelSettings, device: str) -> dict[str, Any]:
+    """As in Triton's own files, a count of zero leaves the choice to the server."""
+    gpus = [] if device == "cpu" else [int(device.partition(":")[2] or 0)]
+    count = settings.execution.instances or 0
+    return {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": count, "gpus": gpus}

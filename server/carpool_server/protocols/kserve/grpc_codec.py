@@ -1,0 +1,166 @@
+"""`ModelInferRequest` to an inference and buffers, and a result to `ModelInferResponse`."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from carpool_batching import InvalidInput, Result, SessionError
+from carpool_batching.dtypes import STRING_DTYPES
+from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of
+from carpool_server.gateway import Gateway
+from carpool_server.models.served import ServedVersion
+from carpool_server.protocols import wire
+from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
+from carpool_server.protocols.kserve import tensors
+from carpool_server.protocols.kserve.inference import (
+    Inference,
+    Parameters,
+    Target,
+    interpret,
+    refuse_shared_memory,
+    target,
+)
+from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
+from carpool_server.protocols.kserve.outputs import requested_outputs
+from carpool_server.protocols.templates import Decoded, TemplateCache
+from carpool_server.protocols.typed_fields import read_field, write_field
+from carpool_server.settings import ServerSettings
+
+_TYPED_FIELDS = {
+    dtype: f"{field}_contents"
+    for field, dtypes in {
+        "bool": ["bool"],
+        "int": ["int8", "int16", "int32"],
+        "int64": ["int64"],
+        "uint": ["uint8", "uint16", "uint32"],
+        "uint64": ["uint64"],
+        "fp32": ["float32"],
+        "fp64": ["float64"],
+        "bytes": ["bytes", "string"],
+    }.items()
+    for dtype in dtypes
+}
+_ID: int = InferResponse.ID_FIELD_NUMBER
+_RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+
+
+class InferDecoder:
+    """Counts the requests that it refuses, since they never reach the gateway."""
+
+    def __init__(self, gateway: Gateway, settings: ServerSettings, api: str) -> None:
+        self._gateway = gateway
+        self._settings = settings
+        self._api = api
+        data_field = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
+        self.decode = TemplateCache(self._parse, data_field, InferRequest.ID_FIELD_NUMBER).decode
+
+    def _parse(self, payload: bytes) -> Decoded[Inference]:
+        to = Target("")
+        try:
+            request = wire.parse(InferRequest, payload)
+            to = target(request.model_name, request.model_version)
+            layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes))
+            outputs = [(output.name, plain(output.parameters)) for output in request.outputs]
+            inference = interpret(self._api, to, layout, plain(request.parameters), outputs)
+        except SessionError as error:
+            self._gateway.count_refusal(self._api, error, *to)
+            raise
+        if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
+            inference = inference._replace(typed_reply=True)
+        return inference, buffers, request.id.encode()
+
+
+def plain(parameters: Mapping[str, Any]) -> Parameters:
+    """A map of parameter messages as Python values."""
+    return {key: value for key, given in parameters.items() for _, value in given.ListFields()}
+
+
+def encode_response(
+    inference: Inference, result: Result, version: ServedVersion, request_id: bytes
+) -> bytes:
+    head, starts = _reply_pieces(result.layout, result.names, version.name, version.number)
+    if not head or inference.typed_reply or inference.classes:
+        pieces = _built_reply(inference, result, version)
+    else:
+        pieces, buffers = [head], result.buffers
+        for index, start in starts:
+            pieces += (start, buffers[index])
+    if request_id:
+        pieces += (wire.field_start(_ID, len(request_id)), request_id)
+    return b"".join(pieces)
+
+
+def _inputs(request: Any, limit: int) -> list[tuple[TensorInfo, Buffer]]:
+    declared = [tensors.declared(i.name, i.datatype, i.shape) for i in request.inputs]
+    tensors.check_declared(declared, limit)
+    raw = request.raw_input_contents
+    for given in request.inputs:
+        refuse_shared_memory(given.name, given.parameters)
+        if raw and given.contents.ListFields():
+            raise InvalidInput(
+                f"input {given.name!r} has `contents`, which cannot go with `raw_input_contents`"
+            )
+    if not raw:
+        return [(t, _typed(t, i.contents)) for t, i in zip(declared, request.inputs, strict=True)]
+    if len(raw) != len(declared):
+        raise InvalidInput(
+            f"`raw_input_contents` has {len(raw)} entries, expected {len(declared)}: one for each "
+            "input"
+        )
+    return [(t, tensors.from_raw(t, data)) for t, data in zip(declared, raw, strict=True)]
+
+
+def _typed(tensor: TensorInfo, contents: Any) -> Buffer:
+    name, dtype, _ = tensor
+    field = _TYPED_FIELDS.get(dtype)
+    if field is None:
+        raise InvalidInput(f"input {name!r} is {dtype}, which travels in `raw_input_contents` only")
+    for used, _ in contents.ListFields():
+        if used.name != field:
+            raise InvalidInput(
+                f"input {name!r} is {dtype} and has `{used.name}`, expected `{field}`"
+            )
+    tensors.check_count(tensor, len(getattr(contents, field)))
+    if dtype in STRING_DTYPES:
+        return strings_buffer(contents.bytes_contents)
+    return buffer_of(read_field(name, contents, field, dtype))
+
+
+@lru_cache(maxsize=4096)
+def _reply_pieces(
+    layout: Layout, names: tuple[str, ...], model: str, version: int
+) -> tuple[bytes, list[tuple[int, bytes]]]:
+    """All of a raw reply but its data, then each output's place in the layout and field header.
+
+    Both are empty if there are strings, whose length the layout does not give.
+    """
+    by_name = {tensor.name: index for index, tensor in enumerate(layout)}
+    places = [by_name[name] for name in names]
+    if any(layout[index].dtype in STRING_DTYPES for index in places):
+        return b"", []
+    head = _described(model, version, (layout[index] for index in places)).SerializeToString()
+    return head, [(index, wire.field_start(_RAW_OUTPUT, layout[index].length)) for index in places]
+
+
+def _built_reply(inference: Inference, result: Result, version: ServedVersion) -> list[Buffer]:
+    outputs = requested_outputs(inference, result, version)
+    response = _described(version.name, version.number, (tensor for tensor, _ in outputs))
+    if inference.typed_reply and all(tensor.dtype in _TYPED_FIELDS for tensor, _ in outputs):
+        for output, (tensor, buffer) in zip(response.outputs, outputs, strict=True):
+            if tensor.dtype in STRING_DTYPES:
+                output.contents.bytes_contents.extend(encoded_strings(buffer))
+            else:
+                write_field(output.contents, _TYPED_FIELDS[tensor.dtype], tensor.view(buffer))
+        return [response.SerializeToString()]
+    pieces = [response.SerializeToString()]
+    for tensor, buffer in outputs:
+        data = tensors.to_raw(tensor, buffer)
+        pieces += (wire.field_start(_RAW_OUTPUT, len(data)), data)
+    return pieces
+
+
+def _described(model: str, version: int, outputs: Iterable[TensorInfo]) -> Any:
+    response = InferResponse(model_name=model, model_version=str(version))
+    for name, dtype, shape in outputs:
+        response.outputs.add(name=name, datatype=tensors.datatype_of(name, dtype), shape=shape)
+    return response

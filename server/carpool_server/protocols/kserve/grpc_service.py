@@ -1,0 +1,137 @@
+"""The methods of `inference.GRPCInferenceService`."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+from carpool_batching import CancellationToken, InvalidInput, Result, SessionError
+from carpool_batching.task import Outcome
+from carpool_server.gateway import Gateway
+from carpool_server.models.served import ServedVersion
+from carpool_server.observability.health import Health
+from carpool_server.protocols import wire
+from carpool_server.protocols.kserve import describe
+from carpool_server.protocols.kserve.errors import for_grpc
+from carpool_server.protocols.kserve.grpc_codec import InferDecoder, encode_response
+from carpool_server.protocols.kserve.inference import Inference, Target, target
+from carpool_server.protocols.kserve.messages import (
+    SERVICE,
+    InferRequest,
+    InferResponse,
+    StreamResponse,
+    message,
+)
+from carpool_server.protocols.kserve.repository import Repository
+from carpool_server.protocols.kserve.statistics import model_statistics
+from carpool_server.protocols.streaming import RequestStream, StreamFormat, Unpacked
+from carpool_server.settings import ServerSettings
+from carpool_server.transports.calls import Call, Endpoints, UnaryHandler, bounded_text
+from carpool_server.transports.errors import for_the_caller
+
+# From a request message to the fields of its response.
+_Method: TypeAlias = Callable[[Any], Mapping[str, Any] | None]
+
+_INFER_RESPONSE: int = StreamResponse.INFER_RESPONSE_FIELD_NUMBER
+# Messages merge when they are joined, so this adds the parameter to any response.
+_FINAL = InferResponse(
+    parameters={"triton_final_response": {"bool_param": True}}
+).SerializeToString()
+
+
+def grpc_endpoints(
+    gateway: Gateway, health: Health, repository: Repository, settings: ServerSettings
+) -> Endpoints:
+    path = f"/{SERVICE.full_name}/"
+    form = StreamFormat(
+        unpack=lambda payload: Unpacked((payload,)), success=_streamed, failure=_streamed_failure
+    )
+    streamed = _infer_handler(gateway, settings, "ModelStreamInfer")
+    methods = _cold_methods(gateway, health, repository)
+    return Endpoints(
+        hot={path + "ModelInfer": _infer_handler(gateway, settings, "ModelInfer")},
+        streams={path + "ModelStreamInfer": partial(RequestStream, streamed, form)},
+        cold={path + name: partial(_serve, name, method) for name, method in methods.items()},
+        services=[SERVICE],
+    )
+
+
+def _infer_handler(gateway: Gateway, settings: ServerSettings, api: str) -> UnaryHandler:
+    decode = InferDecoder(gateway, settings, api).decode
+
+    def infer(call: Call, payload: bytes) -> CancellationToken:
+        inference, buffers, request_id = decode(payload)
+        header, timeout, _, _ = inference
+        deadline = inference.deadline(call.deadline) if timeout else call.deadline
+        try:
+            return gateway.submit(
+                header, buffers, deadline, partial(_answer, call, inference, request_id)
+            )
+        except SessionError as error:
+            raise for_grpc(error, bool(timeout)) from None
+
+    return infer
+
+
+def _answer(
+    call: Call, inference: Inference, request_id: bytes, outcome: Outcome, version: ServedVersion
+) -> None:
+    if not isinstance(outcome, Result):
+        call.fail(for_grpc(outcome, bool(inference.timeout_seconds)))
+        return
+    try:
+        reply = encode_response(inference, outcome, version, request_id)
+    except Exception as error:
+        call.fail(for_the_caller(error))
+    else:
+        call.reply(reply)
+
+
+def _streamed(index: int, reply: bytes) -> bytes:
+    return b"".join((wire.field_start(_INFER_RESPONSE, len(reply) + len(_FINAL)), reply, _FINAL))
+
+
+def _streamed_failure(index: int, request: bytes, error: SessionError) -> bytes:
+    # Clients take an empty message for a success.
+    response = StreamResponse(error_message=bounded_text(error.message) or error.code.name)
+    with contextlib.suppress(InvalidInput):
+        response.infer_response.id = wire.parse(InferRequest, request).id
+    encoded: bytes = response.SerializeToString()
+    return encoded
+
+
+def _cold_methods(gateway: Gateway, health: Health, repository: Repository) -> dict[str, _Method]:
+    registry = gateway.registry
+
+    def model_ready(request: Any) -> dict[str, bool]:
+        try:
+            registry.resolve(*_named(request))
+        except SessionError:
+            return {"ready": False}
+        return {"ready": not gateway.draining}
+
+    return {
+        "ServerLive": lambda _: {"live": health.why_not_live() is None},
+        "ServerReady": lambda _: {"ready": health.is_ready()},
+        "ServerMetadata": lambda _: describe.server_metadata(),
+        "ModelReady": model_ready,
+        "ModelMetadata": lambda request: describe.model_metadata(registry, _named(request)),
+        "ModelConfig": lambda request: {"config": describe.model_config(registry, _named(request))},
+        "ModelStatistics": lambda request: model_statistics(registry, _named(request)),
+        "RepositoryIndex": lambda request: {"models": repository.index(request.ready)},
+        "RepositoryModelLoad": lambda r: repository.load(r.model_name, r.parameters),
+        "RepositoryModelUnload": lambda request: repository.unload(request.model_name),
+    }
+
+
+def _named(request: Any) -> Target:
+    return target(request.name, request.version)
+
+
+def _serve(name: str, method: _Method, payload: bytes) -> bytes:
+    try:
+        fields = method(wire.parse(message(f"{name}Request"), payload))
+    except SessionError as error:
+        raise for_grpc(error) from None
+    encoded: bytes = message(f"{name}Response")(**(fields or {})).SerializeToString()
+    return encoded

@@ -1,0 +1,150 @@
+"""The routes under `/v2`, but for the server's health, which is among the operators' routes."""
+
+import asyncio
+import math
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from aiohttp import web
+
+from carpool_batching import Code, SessionError
+from carpool_server.gateway import Gateway
+from carpool_server.models.registry import NotLoaded
+from carpool_server.protocols.json_body import json_response, off_loop, parse_object, read_body
+from carpool_server.protocols.kserve import describe, json_codec
+from carpool_server.protocols.kserve.errors import STATUSES, unsupported
+from carpool_server.protocols.kserve.inference import Target, target
+from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER, RestInference
+from carpool_server.protocols.kserve.repository import Repository
+from carpool_server.protocols.kserve.statistics import model_statistics
+from carpool_server.transports.calls import bounded_text
+from carpool_server.transports.errors import for_the_caller
+
+_Handler: TypeAlias = Callable[[web.Request], Awaitable[web.Response]]
+
+_COMPRESS_FROM_BYTES = 1024
+_LEFT_OUT = re.compile("systemsharedmemory|cudasharedmemory|trace/setting|logging|generate")
+
+
+class RestService:
+    def __init__(self, gateway: Gateway, repository: Repository) -> None:
+        self._gateway = gateway
+        self._registry = gateway.registry
+        self._repository = repository
+
+    def routes(self) -> list[web.RouteDef]:
+        of_a_model: list[tuple[str, str, _Handler]] = [
+            ("POST", "/infer", self._infer),
+            ("GET", "/ready", self._ready),
+            ("GET", "/stats", self._statistics),
+            ("GET", "/config", partial(self._described, describe.model_config)),
+            ("GET", "", partial(self._described, describe.model_metadata)),
+        ]
+        routes = [
+            ("GET", "/v2", _server_metadata),
+            ("GET", "/v2/", _server_metadata),
+            ("GET", "/v2/models/stats", self._statistics),
+            *(
+                (method, "/v2/models/{model}" + version + ending, handler)
+                for method, ending, handler in of_a_model
+                for version in ("", "/versions/{version}")
+            ),
+            ("POST", "/v2/repository/index", self._index),
+            ("POST", "/v2/repository/models/{model}/load", self._load),
+            ("POST", "/v2/repository/models/{model}/unload", self._unload),
+            ("*", "/v2/{rest:.+}", _no_such_route),
+        ]
+        return [web.route(method, path, _with_errors(handler)) for method, path, handler in routes]
+
+    async def _infer(self, request: web.Request) -> web.Response:
+        to = _named(request)
+        try:
+            decoded = await self._decode(to, request)
+        except SessionError as error:
+            self._gateway.count_refusal(json_codec.API, error, *to)
+            raise
+        header, deadline = decoded.inference.header, decoded.inference.deadline(math.inf)
+        result, version = await self._gateway.run(header, decoded.buffers, deadline)
+        size = sum(map(len, result.buffers))
+        pieces = await off_loop(size, json_codec.encode, decoded, result, version)
+        body = await off_loop(size, b"".join, pieces)
+        response = web.Response(body=body, zlib_executor_size=16 * _COMPRESS_FROM_BYTES)
+        response.content_type = "application/json"
+        if len(pieces) > 1:
+            response.content_type = "application/octet-stream"
+            response.headers[JSON_LENGTH_HEADER] = str(len(pieces[0]))
+        if len(body) >= _COMPRESS_FROM_BYTES:
+            response.enable_compression()
+        return response
+
+    async def _decode(self, to: Target, request: web.Request) -> RestInference:
+        body, header = await read_body(request), request.headers.get(JSON_LENGTH_HEADER)
+        length = json_codec.json_length(header, body)
+        if header is not None and not length:
+            return json_codec.decode_bare(to, body, self._registry.resolve(*to).signature())
+        limit = request.client_max_size
+        return await off_loop(len(body), json_codec.decode, to, body, length, limit)
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        try:
+            version = self._registry.resolve(*_named(request))
+        except NotLoaded as error:
+            return json_response({"ready": False, "error": bounded_text(error.message)}, 400)
+        return json_response({"name": version.name, "ready": True})
+
+    async def _described(self, how: Callable[..., Any], request: web.Request) -> web.Response:
+        signature = request.query.get("signature", "")
+        return json_response(how(self._registry, _named(request), signature))
+
+    async def _statistics(self, request: web.Request) -> web.Response:
+        statistics = await asyncio.to_thread(model_statistics, self._registry, _named(request))
+        return json_response(statistics)
+
+    async def _index(self, request: web.Request) -> web.Response:
+        only_ready = json_codec.member(await _options(request), "ready", False, "the request")
+        return json_response(self._repository.index(only_ready))
+
+    async def _load(self, request: web.Request) -> web.Response:
+        parameters = json_codec.parameters_of(await _options(request), "the request")
+        await asyncio.to_thread(self._repository.load, request.match_info["model"], parameters)
+        return web.Response()
+
+    async def _unload(self, request: web.Request) -> web.Response:
+        await asyncio.to_thread(self._repository.unload, request.match_info["model"])
+        return web.Response()
+
+
+def _with_errors(handler: _Handler) -> _Handler:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return await handler(request)
+        except Exception as raised:
+            error = for_the_caller(raised)
+            return json_response({"error": bounded_text(error.message)}, STATUSES[error.code].http)
+
+    return handle
+
+
+async def _server_metadata(request: web.Request) -> web.Response:
+    return json_response(describe.server_metadata())
+
+
+async def _no_such_route(request: web.Request) -> web.Response:
+    if extension := _LEFT_OUT.search(request.path):
+        raise unsupported(f"Triton's {extension[0]} extension is not supported")
+    raise SessionError(
+        Code.NOT_FOUND,
+        f"there is no {request.method} {request.path[:200]!r}; inference is "
+        "POST /v2/models/NAME/infer",
+    )
+
+
+async def _options(request: web.Request) -> dict[str, Any]:
+    body = await read_body(request)
+    return await off_loop(len(body), parse_object, body) if body else {}
+
+
+def _named(request: web.Request) -> Target:
+    return target(request.match_info.get("model", ""), request.match_info.get("version", ""))

@@ -1,0 +1,137 @@
+"""A version's meters as Triton reports them: over the protocol, and as `nv_inference_*` metrics.
+
+They cover the requests of every protocol.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
+from prometheus_client.registry import Collector
+
+from carpool_batching import QueuedSession
+from carpool_server.models.registry import Registry
+from carpool_server.models.served import ServedVersion
+from carpool_server.observability.meters import VersionMeters
+from carpool_server.protocols.kserve.errors import STATUSES
+from carpool_server.protocols.kserve.inference import Target
+
+_compute_seconds_reported: WeakKeyDictionary[VersionMeters, float] = WeakKeyDictionary()
+
+
+class _Totals(NamedTuple):
+    """Times are summed over requests, so a run counts once for each request in it."""
+
+    rows: int
+    runs: int
+    successes: int
+    seconds: float
+    queue_seconds: float
+    compute_seconds: float
+    failures: Counter[str]
+    failed_seconds: float
+
+
+_COUNTERS: dict[str, tuple[str, Callable[[_Totals], float]]] = {
+    "request_success": ("Requests that succeeded.", lambda t: t.successes),
+    "count": ("Rows that were run.", lambda t: t.rows),
+    "exec_count": ("Model runs.", lambda t: t.runs),
+    "request_duration_us": ("Requests' time from decoding to result.", lambda t: t.seconds * 1e6),
+    "queue_duration_us": ("Requests' time in the queue.", lambda t: t.queue_seconds * 1e6),
+    "compute_infer_duration_us": ("Requests' time in runs.", lambda t: t.compute_seconds * 1e6),
+    "compute_input_duration_us": ("Zero: merging counts as part of a run.", lambda t: 0),
+    "compute_output_duration_us": ("Zero: splitting counts as part of a run.", lambda t: 0),
+}
+
+
+def model_statistics(registry: Registry, to: Target) -> dict[str, Any]:
+    """With no model it covers all of them, and with no version all of a model's."""
+    if not to.model:
+        versions = registry.served_versions()
+    else:
+        versions = [registry.resolve(*to)]
+        if to == Target(to.model):
+            versions = list(registry.entry(to.model).versions.values())
+    versions.sort(key=lambda version: (version.name, version.number))
+    return {"model_stats": [_statistics(version) for version in versions]}
+
+
+class TritonCollector(Collector):
+    """Its counters are untyped, since prometheus_client would add `_total` to their names."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterable[Metric]:
+        labels = ["model", "version"]
+        counters = [
+            (UnknownMetricFamily(f"nv_inference_{name}", text, labels=labels), read)
+            for name, (text, read) in _COUNTERS.items()
+        ]
+        failures = UnknownMetricFamily(
+            "nv_inference_request_failure", "Requests that failed.", labels=[*labels, "reason"]
+        )
+        pending = GaugeMetricFamily(
+            "nv_inference_pending_request_count", "Rows waiting to run.", labels=labels
+        )
+        for version in self._registry.served_versions():
+            values, totals = [version.name, str(version.number)], _totals(version.meters)
+            for counter, read in counters:
+                counter.add_metric(values, round(read(totals)))
+            for reason in sorted({status.reason for status in STATUSES.values()}):
+                failures.add_metric([*values, reason], totals.failures[reason])
+            sessions = [signature.session for signature in version.signatures.values()]
+            queues = [session for session in sessions if isinstance(session, QueuedSession)]
+            pending.add_metric(values, sum(queue.queued_rows() for queue in queues))
+        return [*(counter for counter, _ in counters), failures, pending]
+
+
+def _totals(meters: VersionMeters) -> _Totals:
+    by_api = list(meters.requests.values())
+    queue, runs = meters.queue_seconds.snapshot(), meters.batch_size.snapshot()
+    latencies = [meter.latency.snapshot() for meter in by_api]
+    seconds = sum(latency.sum for latency in latencies)
+    # The two sums are read a moment apart, and a counter that fell would be taken for a restart.
+    compute = max(seconds - queue.sum, _compute_seconds_reported.get(meters, 0.0))
+    _compute_seconds_reported[meters] = compute
+    failures = Counter[str]()
+    for meter in by_api:
+        for code, count in dict(meter.failures).items():
+            failures[STATUSES[code].reason] += count
+    return _Totals(
+        rows=round(runs.sum),
+        runs=runs.total,
+        successes=sum(latency.total for latency in latencies),
+        seconds=seconds,
+        queue_seconds=queue.sum,
+        compute_seconds=compute,
+        failures=failures,
+        failed_seconds=sum(meter.failed_seconds for meter in by_api),
+    )
+
+
+def _statistics(version: ServedVersion) -> dict[str, Any]:
+    totals = _totals(version.meters)
+    durations = {
+        "success": (totals.successes, totals.seconds),
+        "fail": (totals.failures.total(), totals.failed_seconds),
+        "queue": (totals.successes, totals.queue_seconds),
+        "compute_input": (totals.successes, 0.0),
+        "compute_infer": (totals.successes, totals.compute_seconds),
+        "compute_output": (totals.successes, 0.0),
+        "cache_hit": (0, 0.0),
+        "cache_miss": (0, 0.0),
+    }
+    return {
+        "name": version.name,
+        "version": str(version.number),
+        "inference_count": totals.rows,
+        "execution_count": totals.runs,
+        "inference_stats": {
+            key: {"count": count, "ns": round(seconds * 1e9)}
+            for key, (count, seconds) in durations.items()
+        },
+    }

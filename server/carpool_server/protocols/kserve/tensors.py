@@ -1,0 +1,87 @@
+"""The protocol's datatypes and its raw form, which gRPC and REST share."""
+
+import struct
+from collections.abc import Sequence
+from itertools import chain
+
+from carpool_batching import InvalidInput
+from carpool_batching.dtypes import STRING_DTYPES
+from carpool_batching.layout import Buffer, TensorInfo, make_layout
+from carpool_server.protocols.buffers import encoded_strings, strings_buffer
+from carpool_server.protocols.json_body import too_large
+from carpool_server.protocols.kserve.errors import unsupported
+
+_DTYPES = {
+    "BOOL": "bool",
+    **{
+        f"{sign}INT{bits}": f"{sign.lower()}int{bits}"
+        for sign in ("", "U")
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "BYTES": "bytes",
+}
+_DATATYPES = {"string": "BYTES", **{dtype: datatype for datatype, dtype in _DTYPES.items()}}
+_LENGTH = struct.Struct("<I")
+# What a string takes in memory besides its characters.
+_STRING_OVERHEAD_BYTES = 40
+
+
+def declared(name: str, datatype: str, shape: Sequence[int]) -> TensorInfo:
+    if datatype not in _DTYPES:
+        raise InvalidInput(
+            f"input {name!r} has datatype {datatype[:40]!r}, expected one of {', '.join(_DTYPES)}"
+        )
+    return TensorInfo(name, _DTYPES[datatype], tuple(shape))
+
+
+def datatype_of(name: str, dtype: str) -> str:
+    if dtype not in _DATATYPES:
+        raise unsupported(f"tensor {name!r} is {dtype}, for which this protocol has no datatype")
+    return _DATATYPES[dtype]
+
+
+def check_declared(tensors: Sequence[TensorInfo], limit: int) -> None:
+    """Refuses impossible shapes, and those past the limit, before any data is looked at."""
+    total = 0
+    for tensor in make_layout(tensors):
+        total += tensor.length * (_STRING_OVERHEAD_BYTES if tensor.dtype in STRING_DTYPES else 1)
+        if total > limit:
+            what = f"the request, with input {tensor.name!r} of shape {list(tensor.shape)},"
+            raise too_large(what, limit)
+
+
+def check_count(tensor: TensorInfo, count: int) -> None:
+    if count != tensor.size:
+        raise InvalidInput(
+            f"input {tensor.name!r} has {count} values, expected {tensor.size} for shape "
+            f"{list(tensor.shape)}"
+        )
+
+
+def from_raw(tensor: TensorInfo, data: bytes | memoryview) -> Buffer:
+    if tensor.dtype not in STRING_DTYPES:
+        return data
+    data, strings, end = bytes(data), [], 0
+    try:
+        for _ in range(tensor.size):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            strings.append(data[start:end])
+    except struct.error:
+        end = -1
+    if end != len(data):
+        raise InvalidInput(
+            f"input {tensor.name!r} is not the {tensor.size} strings of shape "
+            f"{list(tensor.shape)}, each after its length in four bytes"
+        )
+    return strings_buffer(strings)
+
+
+def to_raw(tensor: TensorInfo, buffer: Buffer) -> Buffer:
+    if tensor.dtype not in STRING_DTYPES:
+        return buffer
+    strings = encoded_strings(buffer)
+    lengths = map(_LENGTH.pack, map(len, strings))
+    return b"".join(chain.from_iterable(zip(lengths, strings, strict=True)))
