@@ -5,7 +5,7 @@ drives it on a virtual clock. A queue exists only while it has tasks.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -28,7 +28,7 @@ from carpool_batching.result import CloseReason
 from carpool_batching.task import Plan, Task
 from carpool_batching.task_queue import TaskQueue
 
-# Callers choose signatures, so their number needs a bound. Idle ones make room for new ones.
+# Callers choose signatures, so the undeclared need a bound. Idle ones make room for new ones.
 MAX_SIGNATURES = 64
 # One batch in this many ignores priorities and starts from the oldest task, so none starves.
 OLDEST_FIRST_EVERY = 8
@@ -49,12 +49,18 @@ class SignatureState:
 
 
 class Backlog:
-    def __init__(self, instances: Instances, max_signatures: int = MAX_SIGNATURES) -> None:
+    def __init__(
+        self,
+        instances: Instances,
+        max_signatures: int = MAX_SIGNATURES,
+        declared: Collection[str] = (),
+    ) -> None:
         self.instances = instances
         self.signatures: dict[str, SignatureState] = {}
         self.queues: dict[str, TaskQueue] = {}
         self.draining = False
         self._max_signatures = max_signatures
+        self._declared = declared
         self._batches = 0
 
     def refusal(self, task: Task, now: float) -> Drop | None:
@@ -131,7 +137,7 @@ class Backlog:
                 if isinstance(decision, Run):
                     return self._start(queue, decision, now)
                 if isinstance(decision, Wait):
-                    next_look = min(next_look, decision.until, queue.earliest_deadline)
+                    next_look = min(next_look, max(now, decision.until), queue.earliest_deadline)
                     break
                 self._drop(queue, decision.tasks, Drop.HOPELESS, dropped)
         return next_look
@@ -157,6 +163,10 @@ class Backlog:
         decision = self.signatures[plan.signature].policy.decide(waiting, queue.load, now)
         if isinstance(decision, Run | Shed) and not decision.tasks:
             raise ValueError(f"the policy decided {decision}, which has no tasks")
+        if isinstance(decision, Run) and queue.rows > plan.max_rows:
+            fitting = first_rows(decision.tasks, plan.max_rows)
+            if len(fitting) < len(decision.tasks):
+                return Run(fitting, CloseReason.FULL, decision.expected_seconds)
         return decision
 
     def _start(self, queue: TaskQueue, run: Run, now: float) -> Batch:
@@ -176,8 +186,9 @@ class Backlog:
 
     def _drop(self, queue: TaskQueue, tasks: Sequence[Task], why: Drop, dropped: Dropped) -> None:
         if tasks:
-            dropped.extend((task, why) for task in tasks)
-            self._remove(queue, list(tasks))
+            leaving = list(tasks)
+            self._remove(queue, leaving)
+            dropped.extend((task, why) for task in leaving)
 
     def _remove(self, queue: TaskQueue, tasks: Sequence[Task]) -> int:
         rows = queue.remove(tasks)
@@ -186,8 +197,9 @@ class Backlog:
         return rows
 
     def _new_signature(self, plan: Plan) -> SignatureState | None:
-        if len(self.signatures) >= self._max_signatures:
-            idle = [name for name, state in self.signatures.items() if state.idle]
+        undeclared = [name for name in self.signatures if name not in self._declared]
+        if len(undeclared) >= self._max_signatures and plan.signature not in self._declared:
+            idle = [name for name in undeclared if self.signatures[name].idle]
             if not idle:
                 return None
             del self.signatures[min(idle, key=lambda name: self.signatures[name].last_used)]

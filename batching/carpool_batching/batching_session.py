@@ -2,16 +2,15 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import numpy.typing as npt
 
-from carpool_batching.backlog import MAX_SIGNATURES
 from carpool_batching.errors import Code, SessionError
 from carpool_batching.fan_out import FanOut, check_agreement, rows_of
-from carpool_batching.layout import Buffer, Layout, flatten
+from carpool_batching.layout import Buffer, Layout
 from carpool_batching.merging import with_rows
 from carpool_batching.observer import Observer
 from carpool_batching.options import BatchingOptions, Signature
@@ -25,10 +24,11 @@ from carpool_batching.queued_session import (
     resized,
     settle_strings,
 )
-from carpool_batching.result import CloseReason, Result, RunMetadata
+from carpool_batching.result import Result
 from carpool_batching.scheduler import Scheduler
 from carpool_batching.session import DEFAULT_OPTIONS, RunOptions, Session
 from carpool_batching.task import Plan, Task
+from carpool_batching.tenant import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ class BatchingSession(QueuedSession):
     thread, whatever `instances` says, and `submit` queues them to run alone.
     """
 
+    _declared: dict[str, tuple[BatchingOptions, Padding | None]]
+
     def __init__(
         self,
         session: Session,
@@ -54,12 +56,18 @@ class BatchingSession(QueuedSession):
         instances: int | Instances = 1,
         observer: Observer | None = None,
     ) -> None:
-        def with_padding(chosen: BatchingOptions) -> tuple[BatchingOptions, Padding | None]:
-            return chosen, Padding(chosen, session.spec) if chosen.pad or chosen.trim else None
+        self.spec = spec = session.spec
 
-        self._declared = {key: with_padding(value) for key, value in (signatures or {}).items()}
-        self._default = with_padding(options) if options else None
-        self._max_signatures = MAX_SIGNATURES + len(self._declared)
+        def settled(chosen: BatchingOptions) -> tuple[BatchingOptions, Padding | None]:
+            if spec is not None and spec.stateful:
+                chosen = replace(chosen, rerun_failed=False)
+            return chosen, Padding(chosen, spec) if chosen.pad or chosen.trim else None
+
+        self._declared = {
+            self._signature(key.feeds, key.fetches): settled(value)
+            for key, value in (signatures or {}).items()
+        }
+        self._default = settled(options) if options else None
         self._warned_at = -math.inf
         super().__init__(
             session,
@@ -80,7 +88,7 @@ class BatchingSession(QueuedSession):
         _refuse_targets(targets)
         alone = super().prepare(layout, fetches, (), options)
         layout = alone.layout
-        signature = Signature((tensor.name for tensor in layout), alone.fetches)
+        signature = self._signature([tensor.name for tensor in layout], alone.fetches)
         chosen = self._declared.get(signature, self._default)
         if chosen is None:
             self._warn_undeclared(signature)
@@ -97,25 +105,27 @@ class BatchingSession(QueuedSession):
             alone,
             options=batching,
             padding=padding,
-            signature=str(signature),
+            signature=signature,
             # An empty request gets what the model makes of no rows, as it would alone.
-            key=repr((str(signature), alone.pool, dtypes, shapes, parameters, rows == 0)),
+            key=repr((signature, alone.pool, dtypes, shapes, parameters, rows == 0)),
             merges=True,
             rows=rows,
-            max_rows=_max_rows(batching, alone.nbytes // (rows or 1)),
+            max_rows=batching.rows_per_run(alone.nbytes // (rows or 1)),
             width=max(1, sum(tensor.size for tensor in layout) // (rows or 1)),
         )
 
     def enqueue(self, task: Task) -> None:
         plan = task.plan
+        piece_rows = plan.max_rows
         if plan.strings:
             settle_strings(task)
-        if plan.rows <= plan.max_rows or not plan.merges:
+            if plan.merges and task.nbytes > plan.options.max_batch_bytes:
+                piece_rows = plan.options.rows_per_run(_largest_row_bytes(task))
+        if plan.rows <= piece_rows or not plan.merges:
             self._tenant.add(task)
         else:
-            pieces = math.ceil(plan.rows / plan.max_rows)
             # Few pieces wait at a time, so that other callers get their turn in between.
-            _Split(task, pieces, self._tenant, self.scheduler).start(2 * self._instances.limit)
+            _Split(task, piece_rows, self._tenant, self.scheduler).start(2 * self._instances.limit)
 
     def run(
         self,
@@ -124,30 +134,28 @@ class BatchingSession(QueuedSession):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Result:
-        if self._default is None:
-            _refuse_targets(targets)
-            signature = Signature(feeds, fetches or (self.spec.outputs if self.spec else ()))
-            if signature not in self._declared:
-                self._warn_undeclared(signature)
-                return self._run_in_line(feeds, fetches, options)
-        return super().run(feeds, fetches, targets, options)
+        if self._default is not None or self._signature(feeds, fetches) in self._declared:
+            return super().run(feeds, fetches, targets, options)
+        try:
+            return self._run_through(self._run_in_line, feeds, fetches, targets, options)
+        except SessionError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
 
-    def _run_in_line(
-        self, feeds: Mapping[str, npt.ArrayLike], fetches: Sequence[str] | None, options: RunOptions
-    ) -> Result:
-        started = self.scheduler.clock()
-        arrays = {name: np.asarray(feed) for name, feed in feeds.items()}
-        outputs = self._session.run(arrays, fetches, (), options)
-        seconds = self.scheduler.clock() - started
-        metadata = RunMetadata(0.0, seconds, seconds, 1, 0, 0, CloseReason.UNBATCHED)
-        return Result(*flatten(outputs), tuple(fetches or outputs), metadata)
+    def _run_in_line(self, task: Task) -> None:
+        settle_strings(task)
+        self._tenant.run_in_line(task)
+
+    def _signature(self, feeds: Iterable[str], fetches: Collection[str] | None) -> str:
+        return str(Signature(feeds, list(fetches or (self.spec.outputs if self.spec else ()))))
 
     def _feeds_a_weight(self, layout: Layout) -> bool:
         """An optional input without rows applies to a whole run, so the run cannot be shared."""
         inputs = [self.spec.inputs[tensor.name] for tensor in layout] if self.spec else []
         return any(spec.optional and not spec.has_rows for spec in inputs)
 
-    def _warn_undeclared(self, signature: Signature) -> None:
+    def _warn_undeclared(self, signature: str) -> None:
         now = self.scheduler.clock()
         if now - self._warned_at >= _WARNING_INTERVAL_SECONDS:
             self._warned_at = now
@@ -157,10 +165,14 @@ class BatchingSession(QueuedSession):
 class _Split(FanOut):
     """A request with more rows than a batch holds."""
 
+    def __init__(self, request: Task, rows: int, tenant: Tenant, scheduler: Scheduler) -> None:
+        super().__init__(request, math.ceil(request.plan.rows / rows), tenant, scheduler)
+        self._piece_rows = rows
+
     def piece(self, index: int) -> tuple[Plan, list[Buffer]]:
         plan = self.request.plan
-        start = index * plan.max_rows
-        stop = min(start + plan.max_rows, plan.rows)
+        start = index * self._piece_rows
+        stop = min(start + self._piece_rows, plan.rows)
         buffers = [rows_of(buffer, plan.rows, start, stop) for buffer in self.request.buffers]
         return resized(plan, with_rows(plan.layout, stop - start), stop - start), buffers
 
@@ -170,8 +182,11 @@ class _Split(FanOut):
         return whole[0]
 
 
-def _max_rows(options: BatchingOptions, row_bytes: int) -> int:
-    return max(1, min(options.max_batch_size, options.max_batch_bytes // (row_bytes or 1)))
+def _largest_row_bytes(task: Task) -> int:
+    plan = task.plan
+    lengths = [np.fromiter(map(len, task.buffers[index]), np.int64) for index in plan.strings]
+    by_row = np.hstack([each.reshape(plan.rows, -1) for each in lengths]).sum(axis=1)
+    return plan.nbytes // plan.rows + int(by_row.max())
 
 
 def _refuse_targets(targets: Sequence[str]) -> None:

@@ -1,7 +1,10 @@
 """Cancellation that any thread may ask for."""
 
+import logging
 import threading
 from collections.abc import Callable
+
+logger = logging.getLogger(__name__)
 
 # One lock for all tokens, so that making a token costs nothing. It guards `_callbacks` and the
 # change of `cancelled`, and is never held during a callback.
@@ -23,7 +26,10 @@ class CancellationToken:
             self.cancelled = True
             callbacks, self._callbacks = self._callbacks, None
         for callback in callbacks or ():
-            callback()
+            try:
+                callback()
+            except Exception:
+                logger.exception("A cancellation callback raised")
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Calls `callback` on cancellation, or now if that has already happened."""

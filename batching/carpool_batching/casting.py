@@ -26,7 +26,7 @@ def cast(name: str, value: Any, dtype: str) -> Array:
         array = array.astype(np.float32)
     elif array.dtype.kind == "O":
         array = _numbers_in(name, array, dtype)
-    if array.dtype.kind not in "biuf" + target.kind:
+    if array.dtype.kind not in ("biufc" if target.kind == "c" else "biuf"):
         found = "text" if array.dtype.kind in "UST" else array.dtype.name
         raise InvalidInput(f"input {name!r} holds {found}, expected {dtype}")
     if target.kind in "biu":
@@ -40,7 +40,7 @@ def cast(name: str, value: Any, dtype: str) -> Array:
 def _numbers_in(name: str, array: Array, dtype: str) -> Array:
     """Numpy makes an object array of integers past 64 bits, and of what is no number at all."""
     for kind in set(map(type, array.flat)):
-        if not issubclass(kind, int | float | np.number):
+        if not issubclass(kind, int | float | np.bool | np.integer | np.floating):
             raise InvalidInput(f"input {name!r} holds {kind.__name__}, expected {dtype}")
     try:
         return array.astype(np.float64)

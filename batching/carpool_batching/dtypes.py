@@ -30,6 +30,12 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
 _NUMERIC_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items() if name not in STRING_DTYPES}
 
 
+def as_array(value: npt.ArrayLike) -> Array:
+    """Like `np.asarray`, but strings that are not yet in an array keep their trailing NULs."""
+    array = np.asarray(value)
+    return np.asarray(value, object) if array.dtype.kind in "US" and array is not value else array
+
+
 def dtype_name(array: Array) -> str:
     """Names the element type of `array`. Strings are `string` if they start with a `str`."""
     if name := _NUMERIC_NAMES.get(array.dtype):
@@ -57,6 +63,6 @@ def as_strings(name: str, array: Array, dtype: str) -> Array:
             converted[:] = [x.decode() if isinstance(x, bytes) else str(x) for x in items]
         else:
             converted[:] = [x.encode() if isinstance(x, str) else bytes(x) for x in items]
-    except UnicodeError as error:
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise InvalidInput(f"tensor {name!r} is not valid UTF-8 text: {error.reason}") from None
     return converted.reshape(array.shape)

@@ -1,6 +1,9 @@
 """Errors that carry a code. Each protocol maps the codes to its own statuses, once."""
 
 import enum
+import traceback
+
+_TRACE_TITLE = "Raised at (most recent call last):\n"
 
 
 class Code(enum.Enum):
@@ -50,6 +53,38 @@ def as_session_error(error: BaseException) -> SessionError:
     """Returns what a caller is told when a model raises `error`."""
     if isinstance(error, SessionError):
         return error
-    wrapped = SessionError(Code.INTERNAL, f"the model raised {type(error).__name__}: {error}")
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its message cannot be shown)"
+    wrapped = SessionError(Code.INTERNAL, f"the model raised {type(error).__name__}: {text}")
     wrapped.__cause__ = error
     return wrapped
+
+
+def without_frames(error: SessionError, outer: BaseException | None) -> SessionError:
+    """Turns the tracebacks of `error` and of its causes into notes, which logs still show.
+
+    A traceback holds every frame above it, and through them whole batches and the error itself:
+    a cycle that would keep those buffers until the next garbage collection. `outer` is what
+    the thread was already handling, which is not ours to change.
+    """
+    chain: list[BaseException] = [error]
+    for link in chain:
+        if link.__traceback__ is not None:
+            # A model may raise one object again and again.
+            notes = [n for n in getattr(link, "__notes__", ()) if not n.startswith(_TRACE_TITLE)]
+            trace = "".join(traceback.format_tb(link.__traceback__)).rstrip()
+            vars(link)["__notes__"] = [*notes, _TRACE_TITLE + trace]
+            link.with_traceback(None)
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        for other in (link.__cause__, link.__context__, *members):
+            if other is not None and not any(other is seen for seen in (outer, *chain)):
+                chain.append(other)
+    return error
+
+
+def as_outcome(refusal: SessionError) -> SessionError:
+    """Readies one of our own errors, just caught, to be handed on without the frames it holds."""
+    refusal.__context__ = None
+    return refusal.with_traceback(None)

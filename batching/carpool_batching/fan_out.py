@@ -8,16 +8,15 @@ while a failure only keeps the pieces that have not started from starting.
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 
-from carpool_batching.errors import Code, SessionError, as_session_error
+from carpool_batching.errors import Code, SessionError, as_outcome
 from carpool_batching.layout import Buffer, Layout
 from carpool_batching.merging import join
 from carpool_batching.observer import Drop
 from carpool_batching.queued_session import settle_strings
 from carpool_batching.result import Result, RunMetadata
 from carpool_batching.scheduler import Scheduler
-from carpool_batching.task import CallbackTask, Outcome, Plan, Task
+from carpool_batching.task import Outcome, Plan, Task
 from carpool_batching.tenant import Tenant
 
 
@@ -34,6 +33,7 @@ class FanOut(ABC):
         self._results: dict[int, Result] = {}
         self._error: SessionError | None = None
         self._ended = False
+        self._drop_counted = False
 
     @abstractmethod
     def piece(self, index: int) -> tuple[Plan, list[Buffer]]:
@@ -56,18 +56,12 @@ class FanOut(ABC):
 
     def _advance(self) -> None:
         """Starts the next piece if there should be one; completes the request if all have ended."""
-        request, piece = self.request, None
+        request = self.request
         with self._lock:
-            if self._error is None and self._started < self._count:
-                index, self._started = self._started, self._started + 1
-                on_done = partial(self._piece_done, index)
-                piece = CallbackTask(
-                    *self.piece(index), on_done, request.deadline, request.priority
-                )
-                self._live[index] = piece
-            elif self._live or self._ended:
-                return
-            else:
+            piece = self._next_piece()
+            if piece is None:
+                if self._live or self._ended:
+                    return
                 self._ended = True
         if piece is None:
             request.forget(self._cancel)
@@ -76,10 +70,28 @@ class FanOut(ABC):
         try:
             settle_strings(piece)
             self._tenant.add_piece(piece)
-        except SessionError as error:
-            piece.complete(error)
+        except (SessionError, MemoryError) as error:
+            piece.complete(_told(error))
 
-    def _piece_done(self, index: int, outcome: Outcome) -> None:
+    def _next_piece(self) -> Task | None:
+        index = self._started
+        if self._error is not None or index == self._count:
+            return None
+        try:
+            piece = self._live[index] = _Piece(self, index)
+        except MemoryError as error:
+            self._error = _told(error)
+            return None
+        self._started += 1
+        return piece
+
+    def counts_as_dropped(self) -> bool:
+        """A request is dropped once at most, and not at all if a piece of it failed first."""
+        with self._lock:
+            first, self._drop_counted = not self._drop_counted, True
+            return first and (self._error is None or self.request.cancelled)
+
+    def piece_done(self, index: int, outcome: Outcome) -> None:
         needless = []
         with self._lock:
             del self._live[index]
@@ -106,9 +118,30 @@ class FanOut(ABC):
             layout = self.joined_layout([result.layout for result in results])
             buffers = [join(t, [r.buffers[i] for r in results]) for i, t in enumerate(layout)]
         except (SessionError, MemoryError) as error:
-            return as_session_error(error)
+            return _told(error)
         metadata = RunMetadata.combine([result.metadata for result in results])
         return Result(layout, buffers, self.request.plan.fetches, metadata)
+
+
+class _Piece(Task):
+    __slots__ = ("_fan_out", "_index")
+
+    def __init__(self, fan_out: FanOut, index: int) -> None:
+        super().__init__(*fan_out.piece(index), fan_out.request.deadline, fan_out.request.priority)
+        self._fan_out = fan_out
+        self._index = index
+
+    def complete(self, outcome: Outcome) -> None:
+        self._fan_out.piece_done(self._index, outcome)
+
+    def counts_as_dropped(self) -> bool:
+        return self._fan_out.counts_as_dropped()
+
+
+def _told(error: SessionError | MemoryError) -> SessionError:
+    if isinstance(error, MemoryError):
+        return SessionError(Code.RESOURCE_EXHAUSTED, "there is not enough memory for this request")
+    return as_outcome(error)
 
 
 def rows_of(buffer: Buffer, rows: int, start: int, stop: int) -> Buffer:

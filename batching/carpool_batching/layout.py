@@ -11,7 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array, as_strings, dtype_name
+from carpool_batching.dtypes import (
+    NUMPY_DTYPES,
+    STRING_DTYPES,
+    Array,
+    as_array,
+    as_strings,
+    dtype_name,
+)
 from carpool_batching.errors import InvalidInput
 
 MAX_RANK = 32
@@ -79,15 +86,14 @@ def flatten(tensors: Mapping[str, npt.ArrayLike]) -> tuple[Layout, list[Buffer]]
     layout, buffers = [], []
     for name in sorted(tensors):
         try:
-            array = np.asarray(tensors[name])
+            array = as_array(tensors[name])
             if not array.dtype.isnative:
                 array = array.astype(array.dtype.newbyteorder("="))
             dtype = dtype_name(array)
-        except (ValueError, InvalidInput) as error:
+        except (TypeError, ValueError, InvalidInput) as error:
             raise InvalidInput(f"tensor {name!r} is not a usable array: {error}") from None
         if dtype in STRING_DTYPES:
-            # Built again as objects, since numpy's own string types drop trailing NULs.
-            array = as_strings(name, np.asarray(tensors[name], object), dtype)
+            array = as_strings(name, array, dtype)
         layout.append(TensorInfo(name, dtype, array.shape))
         buffers.append(buffer_of(array))
     return tuple(layout), buffers

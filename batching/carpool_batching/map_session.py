@@ -137,7 +137,7 @@ class _Rows(FanOut):
 
     def blame(self, index: int, error: SessionError) -> SessionError:
         blamed = SessionError(error.code, f"row {index}: {error.message}")
-        blamed.__cause__ = error.__cause__
+        blamed.__cause__ = error.__cause__ or error
         return blamed
 
 

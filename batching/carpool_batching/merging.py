@@ -6,7 +6,7 @@ import numpy as np
 
 from carpool_batching.dtypes import STRING_DTYPES, Array
 from carpool_batching.errors import Code, SessionError
-from carpool_batching.layout import Buffer, Layout, TensorInfo, flatten, unflatten
+from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of, unflatten
 from carpool_batching.padding import Padding
 from carpool_batching.task import Task
 
@@ -76,9 +76,17 @@ def split(
 
 def split_padded(
     padding: Padding,
-    outputs: Mapping[str, Array],
+    layout: Layout,
+    buffers: Sequence[Buffer],
     feeds: Mapping[str, Array],
     tasks: Sequence[Task],
 ) -> list[tuple[Layout, list[Buffer]]]:
-    parts = {name: padding.split(name, output, feeds, tasks) for name, output in outputs.items()}
-    return [flatten({name: parts[name][place] for name in parts}) for place in range(len(tasks))]
+    """Each task's rows of a run's outputs, cut back to its own lengths."""
+    outputs = unflatten(layout, buffers).items()
+    by_output = [padding.split(name, output, feeds, tasks) for name, output in outputs]
+    parts = []
+    for place in range(len(tasks)):
+        arrays = [cut[place] for cut in by_output]
+        own = tuple(t._replace(shape=x.shape) for t, x in zip(layout, arrays, strict=True))
+        parts.append((own, [buffer_of(array) for array in arrays]))
+    return parts

@@ -1,10 +1,13 @@
 """How batching reports what it does, without knowing who listens."""
 
 import enum
+import logging
 from typing import NamedTuple
 
 from carpool_batching.errors import Code, SessionError
 from carpool_batching.result import CloseReason
+
+logger = logging.getLogger(__name__)
 
 
 class Drop(enum.Enum):
@@ -45,3 +48,22 @@ class Observer:
 
     def on_drop(self, reason: Drop) -> None:
         """Called for each request that was refused or taken out of the queue."""
+
+
+class GuardedObserver(Observer):
+    """Keeps a faulty observer from costing a pool its thread or a caller its answer."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+
+    def on_run(self, report: RunReport) -> None:
+        try:
+            self._observer.on_run(report)
+        except Exception:
+            logger.exception("The observer raised")
+
+    def on_drop(self, reason: Drop) -> None:
+        try:
+            self._observer.on_drop(reason)
+        except Exception:
+            logger.exception("The observer raised")

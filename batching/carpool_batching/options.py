@@ -1,6 +1,6 @@
 """How the requests of one signature are batched."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,12 +12,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, init=False)
 class Signature:
-    """The names of a request's feeds and fetches, in any order."""
+    """The names of a request's feeds and fetches, in any order. No fetches means all."""
 
     feeds: frozenset[str]
     fetches: frozenset[str]
 
     def __init__(self, feeds: Iterable[str], fetches: Iterable[str]) -> None:
+        if isinstance(feeds, str) or isinstance(fetches, str):
+            raise TypeError(f"a signature takes two lists of names, not {feeds!r} and {fetches!r}")
         vars(self).update(feeds=frozenset(feeds), fetches=frozenset(fetches))
 
     def __str__(self) -> str:
@@ -33,7 +35,7 @@ class BatchingOptions:
     allowed_batch_sizes: Sequence[int] = ()
     """The only sizes that the model sees. They rise, and end at `max_batch_size`."""
     max_batch_bytes: int = 64 * 2**20
-    """The most input in one run, unless a single row is larger."""
+    """The most input in one run, unless one row or the smallest allowed size is larger."""
     max_queued_rows: int = 4096
     max_queued_bytes: int = 512 * 2**20
     pad: Mapping[str, float | str | bytes] = field(default_factory=dict)
@@ -65,3 +67,9 @@ class BatchingOptions:
         if not sizes or not 0 < rows <= sizes[-1]:
             return rows
         return sizes[bisect_left(sizes, rows)]
+
+    def rows_per_run(self, row_bytes: int) -> int:
+        """The most rows of this size in one run, counting those added to reach an allowed size."""
+        rows = max(1, min(self.max_batch_size, self.max_batch_bytes // (row_bytes or 1)))
+        sizes = self.allowed_batch_sizes
+        return sizes[max(0, bisect_right(sizes, rows) - 1)] if sizes else rows

@@ -107,20 +107,21 @@ class Padding:
 
     def _cuts(self, output: str, ranks: Mapping[str, int]) -> list[_Cut]:
         free = _free_axes(self._outputs[output]) if output in self._outputs else {}
-        listed = self._trim.get(output)
         cuts = [
             _Cut(axis, source, input_axis)
-            for source in ([listed] if listed in ranks and listed else ranks)
-            for input_axis, dim_name in self._padded_axes(source, ranks[source]).items()
+            for source, rank in ranks.items()
+            for input_axis, dim_name in self._padded_axes(source, rank).items()
             for axis in free
             if dim_name and free[axis] == dim_name
         ]
-        if cuts or listed is None or listed not in ranks:
+        listed = self._trim.get(output)
+        if listed is None or listed not in ranks or any(cut.source == listed for cut in cuts):
             return cuts
         # With no names to go by, free dimensions pair up in order, or else by position.
         input_axes = list(self._padded_axes(listed, ranks[listed]))
-        axes = list(free) if len(free) == len(input_axes) else input_axes
-        return [_Cut(axis, listed, other) for axis, other in zip(axes, input_axes, strict=True)]
+        uncut = [axis for axis in free if all(cut.axis != axis for cut in cuts)]
+        axes = uncut if len(uncut) == len(input_axes) else input_axes
+        return cuts + [_Cut(a, listed, other) for a, other in zip(axes, input_axes, strict=True)]
 
     def _check_inputs(self) -> None:
         for name, value in self._values.items():
@@ -158,7 +159,8 @@ def padded_bytes(tasks: Sequence[Task]) -> int:
         math.prod(_longest(set(tensors))) * NUMPY_DTYPES[tensors[0].dtype].itemsize
         for tensors in zip(*layouts, strict=True)
     )
-    return sum(task.rows * row_bytes + task.nbytes - task.plan.nbytes for task in tasks)
+    rows = tasks[0].plan.options.padded_rows(sum(task.rows for task in tasks))
+    return rows * row_bytes + sum(task.nbytes - task.plan.nbytes for task in tasks)
 
 
 def _longest(tensors: set[TensorInfo]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 All state here is guarded by the scheduler's lock.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from carpool_batching.cpus import usable_cpus
 
 if TYPE_CHECKING:
     from carpool_batching.tenant import Tenant
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_POOL = "default"
 
@@ -91,17 +94,14 @@ class Pool:
         self.busy_threads -= 1
         self.busy_seconds += seconds
 
-    def rouse(self) -> None:
-        """Gets one more thread to look for work, if there is any. Threads start when needed."""
+    def rouse(self) -> bool:
+        """Gets one more thread to look for work, if there is any, and says whether one will."""
         if not any(tenant.instances.any_free for tenant in self.waiting):
-            return
+            return False
         if self.sleeping:
             self.sleeping.pop().put(None)
-        elif len(self.threads) < self.options.threads:
-            name = f"carpool-{self.name}-{len(self.threads)}"
-            thread = threading.Thread(target=self._work, args=(self,), name=name, daemon=True)
-            thread.start()
-            self.threads.append(thread)
+            return True
+        return len(self.threads) < self.options.threads and self._start_thread()
 
     def leave(self, tenant: "Tenant") -> list[threading.Thread]:
         """Forgets a user. After the last one the threads end; they are returned to be joined."""
@@ -112,3 +112,15 @@ class Pool:
         while self.sleeping:
             self.sleeping.pop().put(None)
         return ending
+
+    def _start_thread(self) -> bool:
+        name = f"carpool-{self.name}-{len(self.threads)}"
+        thread = threading.Thread(target=self._work, args=(self,), name=name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            # The work stays queued, for the threads that there are or for the next try.
+            logger.error("Pool %r could not start a thread: %s", self.name, error)
+            return False
+        self.threads.append(thread)
+        return True

@@ -1,13 +1,13 @@
 """A session behind a queue: each request gets a run of its own on a thread pool."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from carpool_batching.backlog import MAX_SIGNATURES, Backlog
+from carpool_batching.backlog import Backlog
 from carpool_batching.dtypes import STRING_DTYPES, as_strings
-from carpool_batching.errors import InvalidInput
+from carpool_batching.errors import Code, InvalidInput, SessionError
 from carpool_batching.layout import Layout
-from carpool_batching.observer import Observer
+from carpool_batching.observer import GuardedObserver, Observer
 from carpool_batching.options import BatchingOptions, Signature
 from carpool_batching.policy import CostPoint, Instances
 from carpool_batching.pool import DEFAULT_POOL
@@ -19,6 +19,8 @@ from carpool_batching.task import Plan, Task
 from carpool_batching.tenant import Tenant
 
 DEFAULT_BATCHING = BatchingOptions()
+# No limit on bytes bounds the rows of empty tensors, and each piece of them costs a run.
+MAX_EMPTY_ROWS = 2**16
 
 
 class QueuedSession(ScheduledSession):
@@ -28,7 +30,7 @@ class QueuedSession(ScheduledSession):
     a `scheduler` it has one of its own. Closing it closes the wrapped session.
     """
 
-    _max_signatures = MAX_SIGNATURES
+    _declared: Collection[str] = ()
 
     def __init__(
         self,
@@ -52,9 +54,9 @@ class QueuedSession(ScheduledSession):
         self._unbatched = BatchingOptions(
             max_queued_rows=options.max_queued_rows, max_queued_bytes=options.max_queued_bytes
         )
-        observer = observer or Observer()
+        observer = GuardedObserver(observer or Observer())
         self._runner = Runner(session, observer, self.scheduler.clock)
-        backlog = Backlog(instances, self._max_signatures)
+        backlog = Backlog(instances, declared=self._declared)
         self._tenant = Tenant(self.scheduler, backlog, self._runner, observer)
 
     def prepare(
@@ -64,6 +66,8 @@ class QueuedSession(ScheduledSession):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Plan:
+        if isinstance(fetches, str):
+            raise InvalidInput(f"fetches must be a list of names, such as [{fetches!r}]")
         if len(set(fetches or ())) < len(fetches or ()):
             raise InvalidInput(f"an output is asked for twice in {list(fetches or ())}")
         rows = 1
@@ -146,4 +150,10 @@ def common_rows(layout: Layout) -> int:
                 f"input {name!r} has {shape[0]} rows, expected {layout[0].shape[0]} "
                 f"as in input {layout[0].name!r}"
             )
-    return layout[0].shape[0]
+    rows = layout[0].shape[0]
+    if rows > MAX_EMPTY_ROWS and not any(tensor.size for tensor in layout):
+        raise SessionError(
+            Code.RESOURCE_EXHAUSTED,
+            f"the request has {rows} rows with nothing in them; the most is {MAX_EMPTY_ROWS}",
+        )
+    return rows

@@ -1,6 +1,7 @@
 """Several copies of a model as one session."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from queue import LifoQueue
 
 from carpool_batching.session import DEFAULT_OPTIONS, RunOptions, Session, Tensors
@@ -12,6 +13,8 @@ class Replicas(Session):
     shares_memory = False
 
     def __init__(self, sessions: Sequence[Session]) -> None:
+        if not sessions:
+            raise ValueError("there must be at least one replica")
         self.spec = sessions[0].spec
         self._sessions = list(dict.fromkeys(sessions))
         self._free: LifoQueue[Session] = LifoQueue()
@@ -35,8 +38,9 @@ class Replicas(Session):
             self._free.put(session)
 
     def close(self) -> None:
-        for session in self._sessions:
-            session.close()
+        with ExitStack() as closing:
+            for session in self._sessions:
+                closing.callback(session.close)
 
 
 def _copied(tensors: Tensors) -> Tensors:

@@ -1,20 +1,31 @@
 """Runs one batch on a pool thread: merge, run the wrapped session, split."""
 
+import logging
 import math
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from carpool_batching import merging
-from carpool_batching.errors import Code, InvalidInput, SessionError, as_session_error
+from carpool_batching.errors import (
+    Code,
+    InvalidInput,
+    SessionError,
+    as_session_error,
+    without_frames,
+)
 from carpool_batching.isolation import Isolator, Outcomes
-from carpool_batching.layout import Buffer, Layout, flatten, unflatten
+from carpool_batching.layout import Buffer, Layout, TensorInfo, flatten
 from carpool_batching.observer import Drop, Observer, RunReport
 from carpool_batching.policy import Batch
 from carpool_batching.pool import PoolOptions
 from carpool_batching.result import Result, RunMetadata
 from carpool_batching.session import RunOptions, Session, Tensors
+from carpool_batching.spec import SessionSpec
 from carpool_batching.task import Task
+
+logger = logging.getLogger(__name__)
 
 
 class Runner:
@@ -22,14 +33,18 @@ class Runner:
         self._session = session
         self._observer = observer
         self._clock = clock
-        self._isolator = Isolator()
+        self._isolator = Isolator(partial(_abandoned, observer, clock))
         # When each thread that is inside the model went in. A thread writes only its own entry.
         self._entered: dict[int, float] = {}
 
     def execute(self, batch: Batch, pool: PoolOptions) -> tuple[Outcomes, bool]:
         """Returns every task's outcome, and whether one successful run gave them all."""
-        outcomes, attempts = self._isolator.run(batch.tasks, partial(self._attempt, batch, pool))
-        return outcomes, attempts == 1 and isinstance(outcomes[0][1], Result)
+        try:
+            return self._isolator.run(batch.tasks, partial(self._attempt, batch, pool))
+        except Exception as error:  # Such as a MemoryError, which may come anywhere.
+            logger.exception("A batch could not be run")
+            message = f"the batch that held this request failed with {type(error).__name__}"
+            return [(task, SessionError(Code.INTERNAL, message)) for task in batch.tasks], False
 
     def longest_call_seconds(self) -> float:
         now = self._clock()
@@ -39,17 +54,15 @@ class Runner:
         self, batch: Batch, pool: PoolOptions, tasks: Sequence[Task], reruns: int
     ) -> Outcomes | SessionError:
         started = self._clock()
-        if reruns and (gone := self._all_gone(tasks, started)):
-            return gone
         plan = tasks[0].plan
         rows = sum([task.plan.rows for task in tasks])
         padded_rows = plan.options.padded_rows(rows)
         elements = sum([task.rows * task.plan.width for task in tasks])
-        fed, error = elements, None
+        fed, error, outer = elements, None, sys.exception()
         try:
             parts, fed = self._run(tasks, rows, padded_rows, pool)
         except BaseException as raised:  # A model that calls sys.exit must not end this thread.
-            error = as_session_error(raised)
+            error = without_frames(as_session_error(raised), outer)
         seconds, padding_rows, reason = self._clock() - started, padded_rows - rows, batch.reason
         padding = max(0, fed - elements)
         self._observer.on_run(
@@ -81,13 +94,13 @@ class Runner:
             feeds = merging.feeds_of(tasks[0], copy=self._session.shares_memory)
         else:
             feeds = merging.merge(tasks, rows, padded_rows)
-        layout, buffers = self._own(self._call(feeds, tasks, pool), plan.fetches)
+        layout, buffers = self._own(self._call(dict(feeds), tasks, pool), plan.fetches)
         fed = sum([feed.size for feed in feeds.values()])
         if not plan.merges:
             return [(layout, buffers)], fed
         merging.check_rows(layout, padded_rows)
         if padding is not None:
-            return merging.split_padded(padding, unflatten(layout, buffers), feeds, tasks), fed
+            return merging.split_padded(padding, layout, buffers, feeds, tasks), fed
         if len(tasks) == 1 and padded_rows == rows:
             return [(layout, buffers)], fed
         return merging.split(layout, buffers, tasks, padded_rows), fed
@@ -109,7 +122,7 @@ class Runner:
         try:
             return self._session.run(feeds, plan.fetches or None, plan.targets, options)
         finally:
-            del self._entered[thread]
+            self._entered.pop(thread, None)
 
     def _own(self, outputs: Tensors, fetches: Sequence[str]) -> tuple[Layout, list[Buffer]]:
         """The outputs that were asked for, in memory that the next run will not overwrite."""
@@ -121,13 +134,30 @@ class Runner:
             raise SessionError(Code.INTERNAL, f"the model gave a bad output: {error}") from None
         if self._session.shares_memory:
             buffers = [merging.join(t, [buffer]) for t, buffer in zip(layout, buffers, strict=True)]
+        if self._session.spec and not all(map(len, buffers)):
+            layout = tuple(_as_declared(tensor, self._session.spec) for tensor in layout)
         return layout, buffers
 
-    def _all_gone(self, tasks: Sequence[Task], now: float) -> Outcomes | None:
-        """Spares a second run that nobody is waiting for."""
-        if not all(task.cancelled or task.deadline <= now for task in tasks):
-            return None
-        reasons = [Drop.CANCELLED if task.cancelled else Drop.EXPIRED for task in tasks]
-        for reason in reasons:
-            self._observer.on_drop(reason)
-        return [(task, reason.error()) for task, reason in zip(tasks, reasons, strict=True)]
+
+def reason_to_drop(task: Task, now: float) -> Drop | None:
+    """Why nobody is waiting for a task any more, if that is so."""
+    if task.cancelled:
+        return Drop.CANCELLED
+    return Drop.EXPIRED if task.deadline <= now else None
+
+
+def _as_declared(output: TensorInfo, spec: SessionSpec) -> TensorInfo:
+    """An empty array of objects does not show whether it is text or bytes."""
+    declared = spec.outputs.get(output.name)
+    if declared and not output.size and declared.accepts_dtype(output.dtype):
+        return output._replace(dtype=declared.dtype)
+    return output
+
+
+def _abandoned(observer: Observer, clock: Callable[[], float], task: Task) -> SessionError | None:
+    reason = reason_to_drop(task, clock())
+    if reason is None:
+        return None
+    if task.counts_as_dropped():
+        observer.on_drop(reason)
+    return reason.error()

@@ -1,6 +1,7 @@
 """Sessions that take a request without making a thread wait for it."""
 
 import math
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from queue import Empty, SimpleQueue
@@ -8,7 +9,7 @@ from queue import Empty, SimpleQueue
 import numpy.typing as npt
 
 from carpool_batching.cancellation import CancellationToken
-from carpool_batching.errors import Code, SessionError
+from carpool_batching.errors import Code, SessionError, as_outcome
 from carpool_batching.layout import Layout, flatten
 from carpool_batching.result import Result
 from carpool_batching.scheduler import Scheduler
@@ -58,22 +59,7 @@ class ScheduledSession(Session):
         `on_done` gets a `Result` or a `SessionError`, exactly once, on any thread, and must not
         block. Leave the feeds unchanged until then.
         """
-        try:
-            layout, buffers = flatten(feeds)
-            plan = self.prepare(layout, fetches, targets, options)
-        except SessionError as error:
-            on_done(error)
-            return CancellationToken()
-        deadline = math.inf if options.deadline is None else options.deadline
-        task = CallbackTask(
-            plan, buffers, on_done, deadline, options.priority, options.cancellation
-        )
-        try:
-            self.enqueue(task)
-        except SessionError as error:
-            task.complete(error)
-        self.scheduler.wake()
-        return task
+        return self._submit_through(self.enqueue, feeds, fetches, targets, options, on_done)
 
     def run(
         self,
@@ -82,16 +68,56 @@ class ScheduledSession(Session):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Result:
-        done: SimpleQueue[Outcome] = SimpleQueue()
-        token = self.submit(feeds, fetches, targets, options, on_done=done.put)
-        timeout = None
-        if options.deadline is not None and options.deadline < math.inf:
-            timeout = max(0.0, options.deadline - self.scheduler.clock())
+        return self._run_through(self.enqueue, feeds, fetches, targets, options)
+
+    def _submit_through(
+        self,
+        start: Callable[[Task], None],
+        feeds: Mapping[str, npt.ArrayLike],
+        fetches: Sequence[str] | None,
+        targets: Sequence[str],
+        options: RunOptions,
+        on_done: Callable[[Outcome], object],
+    ) -> CancellationToken:
         try:
-            outcome = done.get(timeout=timeout)
+            layout, buffers = flatten(feeds)
+            plan = self.prepare(layout, fetches, targets, options)
+        except SessionError as error:
+            on_done(as_outcome(error))
+            return CancellationToken()
+        deadline = math.inf if options.deadline is None else options.deadline
+        task = CallbackTask(
+            plan, buffers, on_done, deadline, options.priority, options.cancellation
+        )
+        try:
+            start(task)
+        except SessionError as error:
+            task.complete(as_outcome(error))
+        self.scheduler.wake()
+        return task
+
+    def _run_through(
+        self,
+        start: Callable[[Task], None],
+        feeds: Mapping[str, npt.ArrayLike],
+        fetches: Sequence[str] | None,
+        targets: Sequence[str],
+        options: RunOptions,
+    ) -> Result:
+        done: SimpleQueue[Outcome] = SimpleQueue()
+        token = self._submit_through(start, feeds, fetches, targets, options, done.put)
+        left = math.inf if options.deadline is None else options.deadline - self.scheduler.clock()
+        try:
+            outcome = done.get(timeout=max(0.0, left) if left < threading.TIMEOUT_MAX / 2 else None)
         except Empty:
             token.cancel()
             raise SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed") from None
-        if isinstance(outcome, SessionError):
+        except BaseException:  # Such as Ctrl-C.
+            token.cancel()
+            raise
+        if isinstance(outcome, Result):
+            return outcome
+        try:
             raise outcome
-        return outcome
+        finally:
+            del outcome  # Or the error and this frame would keep each other, and the feeds, alive.

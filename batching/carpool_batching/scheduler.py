@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from carpool_batching.backlog import Dropped
 from carpool_batching.errors import InvalidInput
-from carpool_batching.policy import Batch
+from carpool_batching.policy import Batch, Instances
 from carpool_batching.pool import DEFAULT_POOL, Alarm, Pool, PoolOptions, PoolUsage
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class Scheduler:
         self.pools = {name: Pool(name, options, self._work) for name, options in declared.items()}
         # Pools that have been given work since the last `wake`.
         self.stirred: set[Pool] = set()
+        # Freed instances that are kept for a pool until the thread roused there has looked.
+        self._offered: dict[Instances, Pool] = {}
 
     def pool(self, name: str) -> Pool:
         if name not in self.pools:
@@ -57,7 +59,11 @@ class Scheduler:
 
     def step(self, pool: str = DEFAULT_POOL) -> bool:
         """Runs one batch on this thread, if one is due, and says whether one was."""
-        return self._turn(self.pool(pool), None) is None
+        stepped = self.pool(pool)
+        ran = self._turn(stepped, None) is None
+        with self.lock:
+            stepped.rouse()  # Unlike the pool's own threads, this one will not look again.
+        return ran
 
     def usage(self) -> dict[str, PoolUsage]:
         with self.lock:
@@ -86,10 +92,13 @@ class Scheduler:
         with self.lock:
             if alarm is not None:
                 if threading.current_thread() not in pool.threads:
+                    self._end_offers(pool)
                     return -math.inf
                 if alarm in pool.sleeping:
                     pool.sleeping.remove(alarm)
             found = self._find_batch(pool, dropped)
+            if self._offered:
+                self._end_offers(pool)
             if isinstance(found, tuple):
                 pool.rouse()
             elif alarm is not None:
@@ -106,6 +115,8 @@ class Scheduler:
     ) -> "tuple[Tenant, Batch] | float":
         now, next_look = self.clock(), math.inf
         for tenant in pool.in_turn(now):
+            if self._offered.get(tenant.instances, pool) is not pool:
+                continue
             lost: Dropped = []
             taken = tenant.take(pool, now, lost)
             if lost:
@@ -125,7 +136,29 @@ class Scheduler:
             seconds = now - batch.started
             pool.end(tenant, seconds)
             tenant.finish(batch, seconds if clean else None, now)
-            for other in self.pools.values():
-                if other.waiting and (other is not pool or seconds > _HAND_OVER_SECONDS):
-                    other.rouse()
+            if len(self.pools) > 1:
+                self._offer(tenant.instances, pool)
+            if seconds > _HAND_OVER_SECONDS:
+                pool.rouse()
         tenant.deliver(outcomes)
+
+    def _offer(self, instances: Instances, pool: Pool) -> None:
+        """Gives the next pool that wants a freed instance the first chance at it.
+
+        The thread that freed it is already awake, and would otherwise take it back every time.
+        """
+        if instances in self._offered:
+            return
+        pools = list(self.pools.values())
+        place = pools.index(pool)
+        for other in pools[place + 1 :] + pools[:place]:
+            if any(tenant.instances is instances for tenant in other.waiting) and other.rouse():
+                self._offered[instances] = other
+                return
+
+    def _end_offers(self, pool: Pool) -> None:
+        if pool in self._offered.values():
+            self._offered = {key: to for key, to in self._offered.items() if to is not pool}
+            for other in self.pools.values():
+                if other is not pool:
+                    other.rouse()

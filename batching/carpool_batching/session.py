@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
-import numpy as np
 import numpy.typing as npt
 
 from carpool_batching.cancellation import CancellationToken
-from carpool_batching.dtypes import Array
+from carpool_batching.dtypes import Array, as_array
 from carpool_batching.errors import Code, SessionError
 from carpool_batching.spec import SessionSpec
 
@@ -101,4 +100,9 @@ class FunctionSession(Session):
     ) -> Tensors:
         refuse_targets(targets)
         outputs = self._function(**feeds)
-        return {name: np.asarray(outputs[name]) for name in fetches or outputs if name in outputs}
+        if not isinstance(outputs, Mapping):
+            raise SessionError(
+                Code.INTERNAL,
+                f"the model returned {type(outputs).__name__}, expected a dict of outputs by name",
+            )
+        return {name: as_array(outputs[name]) for name in fetches or outputs if name in outputs}

@@ -15,9 +15,9 @@ from carpool_batching.layout import Layout, TensorInfo
 class TensorSpec:
     """The dtype and shape of one input or output.
 
-    In `shape`, `None` is a free dimension, and so is a string, which also names it: dimensions
-    of one name are taken to be equal. A shape of `None` has any rank. `max_shape` bounds free
-    dimensions. An `optional` input may be left out.
+    In `shape`, `None` or -1 is a free dimension, and so is a string, which also names it:
+    dimensions of one name are taken to be equal. A shape of `None` has any rank. `max_shape`
+    bounds free dimensions. An `optional` input may be left out.
     """
 
     dtype: str
@@ -38,15 +38,15 @@ class TensorSpec:
             dtype = "string" if dtype is str else np.dtype(dtype).name
         if dtype not in NUMPY_DTYPES:
             raise ValueError(f"unknown dtype {dtype!r}; choose from {', '.join(NUMPY_DTYPES)}")
-        dims = tuple(shape or ())
+        dims = () if shape is None else _checked_dims(shape)
         if max_shape is not None and (shape is None or len(max_shape) != len(dims)):
             raise ValueError(f"max_shape {list(max_shape)} needs one entry for each dimension")
-        sizes = tuple(None if isinstance(dim, str) or dim == -1 else dim for dim in dims)
+        sizes = tuple(None if isinstance(dim, str) else dim for dim in dims)
         vars(self).update(
             dtype=dtype,
             shape=None if shape is None else sizes,
             dim_names=tuple(dim if isinstance(dim, str) else None for dim in dims),
-            max_shape=None if max_shape is None else tuple(max_shape),
+            max_shape=None if max_shape is None else _checked_dims(max_shape),
             optional=optional,
         )
 
@@ -86,8 +86,8 @@ class SessionSpec:
     """The inputs and outputs of a session.
 
     `strict_shapes` is off where the framework treats declared shapes as hints. `stateful` says
-    that a run has side effects, so it must never be merged, repeated or made up. `method` is
-    the kind of call that the model's author declared, where the format has such a thing.
+    that a run has side effects, so it is never repeated or made up, nor merged by default.
+    `method` is the kind of call that the model's author declared, where the format has one.
     """
 
     inputs: Mapping[str, TensorSpec]
@@ -147,6 +147,15 @@ class SessionSpec:
                     f"input {name!r} has shape {list(shape)}, expected at most {most} "
                     f"in dimension {axis}"
                 )
+
+
+def _checked_dims(shape: Sequence[int | str | None]) -> tuple[int | str | None, ...]:
+    if isinstance(shape, int | str):
+        raise ValueError(f"the shape {shape!r} is not a tuple; write ({shape!r},)")
+    for dim in shape:
+        if not (isinstance(dim, str | None) or (isinstance(dim, int | np.integer) and dim >= -1)):
+            raise ValueError(f"{dim!r} in the shape {list(shape)} is not a size, a name or None")
+    return tuple(None if dim == -1 else dim for dim in shape)
 
 
 def _listed(names: Iterable[str]) -> str:

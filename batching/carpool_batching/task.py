@@ -82,8 +82,12 @@ class Task(CancellationToken):
 
     def withdraw(self) -> None:
         """Like `cancel`, but a task that is already running is not told."""
-        if self.tenant is not None:
-            self.tenant.withdraw(self)
+        if (tenant := self.tenant) is not None:
+            tenant.withdraw(self)
+
+    def counts_as_dropped(self) -> bool:
+        """Asked as the task is dropped: whether the observer should hear of it."""
+        return True
 
 
 class CallbackTask(Task):

@@ -34,19 +34,22 @@ class TaskQueue:
         load.queued_elements += task.rows * task.plan.width
 
     def remove(self, leaving: Sequence[Task]) -> int:
-        """Takes out tasks that are in the queue, and returns their rows."""
-        rows = nbytes = elements = 0
-        for task in leaving:
-            rows += task.rows
-            nbytes += task.nbytes
-            elements += task.rows * task.plan.width
+        """Takes tasks out and returns their rows. If one is not there, raises and takes none."""
         if self.tasks[: len(leaving)] == leaving:
             del self.tasks[: len(leaving)]
         elif len(leaving) == 1:
             self.tasks.remove(leaving[0])
         else:
             gone = set(leaving)
-            self.tasks = [task for task in self.tasks if task not in gone]
+            staying = [task for task in self.tasks if task not in gone]
+            if len(staying) + len(leaving) != len(self.tasks):
+                raise ValueError("a task is named twice, or is not in this queue")
+            self.tasks = staying
+        rows = nbytes = elements = 0
+        for task in leaving:
+            rows += task.rows
+            nbytes += task.nbytes
+            elements += task.rows * task.plan.width
         self.rows -= rows
         self.load.queued_rows -= rows
         self.load.queued_bytes -= nbytes

@@ -14,7 +14,8 @@ from carpool_batching.errors import SessionClosed
 from carpool_batching.observer import Drop, Observer
 from carpool_batching.policy import Batch, CostPoint, LearnedPolicy
 from carpool_batching.pool import Pool
-from carpool_batching.runner import Runner
+from carpool_batching.result import CloseReason
+from carpool_batching.runner import Runner, reason_to_drop
 from carpool_batching.scheduler import Scheduler
 from carpool_batching.task import Outcome, Task
 
@@ -34,6 +35,8 @@ class Tenant:
         self._unfinished = 0
         self._all_finished = threading.Condition(self._lock)
         self._aborted = False
+        # The threads that are inside this session's callbacks. Each adds and removes itself.
+        self._delivering: list[int] = []
 
     def add(self, task: Task) -> None:
         """Queues a task from outside, or raises why not. It does not wake a thread."""
@@ -71,23 +74,43 @@ class Tenant:
             self._backlog.release(task)
         self.deliver([(task, outcome)])
 
+    def run_in_line(self, task: Task) -> None:
+        """Runs a task alone on this thread, past the queue, or raises why not."""
+        with self._lock:
+            if self._backlog.draining:
+                raise SessionClosed
+            now = task.arrived = self._scheduler.clock()
+            self._unfinished += 1
+        if reason := reason_to_drop(task, now):
+            self.fail([(task, reason)])
+            return
+        batch = Batch([task], task.rows, CloseReason.UNBATCHED, now, 0.0)
+        self.deliver(self.runner.execute(batch, self._scheduler.pools[task.plan.pool].options)[0])
+
     def withdraw(self, task: Task) -> None:
         with self._lock:
             was_waiting = self._backlog.withdraw(task)
         if was_waiting:
-            self.fail([(task, Drop.CANCELLED)])
+            # A caller that gives up at its deadline has not changed its mind.
+            expired = task.deadline <= self._scheduler.clock()
+            self.fail([(task, Drop.EXPIRED if expired else Drop.CANCELLED)])
 
     def fail(self, dropped: Dropped) -> None:
-        for _, reason in dropped:
-            self._observer.on_drop(reason)
+        for task, reason in dropped:
+            if task.counts_as_dropped():
+                self._observer.on_drop(reason)
         self.deliver([(task, reason.error()) for task, reason in dropped])
 
     def deliver(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
+        thread = threading.get_ident()
+        self._delivering.append(thread)
         for task, outcome in outcomes:
+            task.tenant = None  # A token that the caller keeps must not keep the model loaded.
             try:
                 task.complete(outcome)
-            except Exception:
+            except BaseException:  # Even one that calls sys.exit must leave the others answered.
                 logger.exception("A completion callback raised")
+        self._delivering.remove(thread)
         with self._lock:
             self._unfinished -= len(outcomes)
             if self._backlog.draining and not self._unfinished:
@@ -102,6 +125,8 @@ class Tenant:
 
     def close(self) -> None:
         """Takes no more tasks, runs those that are waiting without delay, and waits for them."""
+        if threading.get_ident() in self._delivering:
+            raise RuntimeError("close waits for the session's callbacks, so they cannot call it")
         scheduler = self._scheduler
         with self._lock:
             self._backlog.draining = True
@@ -109,7 +134,7 @@ class Tenant:
             for pool in pools:
                 pool.rouse()
         for pool in pools:
-            while not pool.options.threads and self._unfinished and scheduler.step(pool.name):
+            while not pool.threads and self._unfinished and scheduler.step(pool.name):
                 pass
         with self._lock:
             self._all_finished.wait_for(lambda: not self._unfinished)
@@ -156,7 +181,13 @@ class Tenant:
         if self._backlog.draining:
             raise SessionClosed
         # `cancel` sets its flag before it looks for the task in the queue, so one of us sees it.
-        return Drop.CANCELLED if task.cancelled else self._backlog.refusal(task, now)
+        if task.cancelled:
+            return Drop.CANCELLED
+        try:
+            return self._backlog.refusal(task, now)
+        except Exception:
+            logger.exception("The batching policy raised")
+            return Drop.POLICY_FAILED
 
     def _refuse(self, reason: Drop) -> Exception:
         self._observer.on_drop(reason)
