@@ -12,10 +12,11 @@ from typing import Any
 
 from carpool_server.models.config_file import ConfigFile
 from carpool_server.models.found import Fault, FoundModel, Problem, Scan, by_name
-from carpool_server.models.recipes import Offer, is_pipeline, make_offer
+from carpool_server.models.recipes import Offer, make_offer
 from carpool_server.models.registry import ModelEntry, Registry, State
 from carpool_server.models.repository import fingerprint
 from carpool_server.models.sources import Source, SourceError, with_configured
+from carpool_server.models.triton_config import translate_config
 from carpool_server.models.version_policy import plan_versions
 from carpool_server.models.watches import LocalWatch, RemoteWatch
 from carpool_server.settings import (
@@ -99,7 +100,7 @@ class Catalog:
         self._scans = {s: self._scan(s, w, at_start) for s, w in self._watches.items()}
         found = by_name(model for scan in self._scans.values() for model in scan.models.values())
         for name, configured in self._settings.models.items():
-            if name not in found and is_pipeline(configured):
+            if name not in found and configured.graph:
                 found[name] = FoundModel(name, Path(name))
         offers = {name: self._offer(model) for name, model in found.items()}
         for name, known in list(self._known.items()):
@@ -170,16 +171,12 @@ class Catalog:
                 known.settings_error = str(error)
 
     def _read_settings(self, model: FoundModel) -> ModelSettings:
-        translated = None
-        if model.triton_config:
-            from carpool_server.models.triton_config import translate_config
-
-            translated = translate_config(model.triton_config, model.name)
+        triton = model.triton_config
         return read_model_settings(
             model.name,
             self._settings,
             file=model.settings_file,
-            translated=translated,
+            translated=translate_config(triton, model.name) if triton else None,
             flags=self._flags,
         )
 

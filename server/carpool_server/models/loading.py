@@ -11,6 +11,7 @@ from typing import NamedTuple
 from carpool_batching import Scheduler, SessionError
 from carpool_server.backends import LoadError
 from carpool_server.models.found import FoundVersion
+from carpool_server.models.graphs import WaitingForModels, load_graph
 from carpool_server.models.loader import load_version
 from carpool_server.models.recipes import Recipe
 from carpool_server.models.registry import Registry
@@ -53,13 +54,15 @@ class Loading:
             if recipe.found.path is None:
                 return Loaded(self._load(attempt), recipe)
             return self._load_whole(attempt)
+        except WaitingForModels as error:
+            return Failure(str(error), waiting_for=frozenset(error.names))
         except (LoadError, SessionError, SettingsError) as error:
-            message, lacking = str(error), frozenset(getattr(error, "names", ()))
+            message = str(error)
         except BaseException as error:  # A model's own code may even call sys.exit.
             logger.exception("Loading model %s raised an unexpected error", attempt.name)
-            message, lacking = " ".join(f"{type(error).__name__}: {error}".split()), frozenset()
+            message = " ".join(f"{type(error).__name__}: {error}".split())
         in_flux = recipe.found.path is not None and look_again(recipe.found) != recipe.found
-        return Failure(message, in_flux, lacking)
+        return Failure(message, passing=in_flux)
 
     def _load_whole(self, attempt: Attempt) -> Loaded:
         """Keeps only a copy whose files stood still while it loaded, as others may be half there.
@@ -89,8 +92,6 @@ class Loading:
         name, number, found = attempt.name, attempt.number, attempt.recipe.found
         settings = self.hooks.version_settings(attempt.recipe.settings, found.folder)
         if found.path is None:
-            from carpool_server.models.graphs import load_graph
-
             served = load_graph(name, number, settings, self.registry, self.scheduler)
         else:
             served = load_version(name, number, found.path, settings, self.scheduler)

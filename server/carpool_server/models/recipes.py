@@ -38,13 +38,9 @@ class Offer:
     is_pipeline: bool = False
 
 
-def is_pipeline(settings: ModelSettings) -> bool:
-    return getattr(settings, "graph", None) is not None
-
-
 def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
     versions, problem = model.versions, model.problem
-    if is_pipeline(settings) and (problem is None or problem.fault is Fault.EMPTY):
+    if settings.graph and (problem is None or problem.fault is Fault.EMPTY):
         # It needs no files. Triton's have empty version folders.
         versions = {number: FoundVersion(found.folder) for number, found in versions.items()}
         versions, problem = versions or {1: FoundVersion(model.path)}, None
@@ -55,4 +51,4 @@ def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
         for number, found in versions.items()
     }
     error = problem.message if problem else ""
-    return Offer(recipes, settings.versions, error, is_pipeline(settings))
+    return Offer(recipes, settings.versions, error, settings.graph is not None)
