@@ -69,7 +69,7 @@ different places, the one lower in the order gives way:
 | `max_batch_size = 24` | `allowed_batch_sizes = [8, 16, 64]` | the allowed sizes are 8, 16 and 24 |
 | `allowed_batch_sizes = [8, 16]` | `max_batch_size = 64` | `max_batch_size` is 16 |
 | `latest`, `all` or `specific` | another of them | the higher policy alone; labels merge |
-| `shape` or `max_shape` | the other, if it does not fit | the lower one is dropped |
+| `shape`, `max_shape` or `reshape` | another, if it does not fit | the lower one is dropped |
 
 For the server's own keys, flags override the `--config` file.
 """

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from carpool_server.settings.errors import SettingsError, explain
 from carpool_server.settings.fields import Table
-from carpool_server.settings.model import VERSION_POLICIES, ModelSettings, bounds_fit
+from carpool_server.settings.model import VERSION_POLICIES, ModelSettings, bounds_fit, reshape_fits
 
 TableT = TypeVar("TableT", bound=Table)
 Values = dict[str, Any]
@@ -42,8 +42,9 @@ def combine(layers: Iterable[ModelSettings]) -> ModelSettings:
         given = layer.model_dump(exclude_unset=True, include=set(ModelSettings.model_fields))
         _yield_batch_sizes(merged.get("batching", {}), given.get("batching", {}))
         _yield_version_policy(merged.get("versions", {}), given.get("versions", {}))
-        for name, tensor in given.get("inputs", {}).items():
-            _yield_shapes(merged.get("inputs", {}).get(name, {}), tensor)
+        for side in ("inputs", "outputs"):
+            for name, tensor in given.get(side, {}).items():
+                _yield_shapes(merged.get(side, {}).get(name, {}), tensor)
         merged = _merge(merged, given)
     return ModelSettings.model_validate(merged)
 
@@ -74,3 +75,5 @@ def _yield_shapes(base: Values, over: Values) -> None:
         del base["max_shape"]
     if not bounds_fit(base.get("shape"), over.get("max_shape")):
         del base["shape"]
+    if not reshape_fits(over.get("shape", base.get("shape")), base.get("reshape")):
+        del base["reshape"]

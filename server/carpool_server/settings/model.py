@@ -1,5 +1,6 @@
 """The settings of one model. To add a key, add a field with a description."""
 
+import math
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -66,6 +67,12 @@ def _label(text: str) -> str:
     return text
 
 
+def _file_name(name: str) -> str:
+    if not re.fullmatch(r"[^/\\\0]+", name) or name in (".", ".."):
+        raise ValueError(f"expected the name of a file in the version's folder, got {name!r}")
+    return name
+
+
 def _sample_file(path: Path) -> Path:
     if path.suffix.lower() not in SAMPLE_SUFFIXES:
         raise ValueError(f"expected a {', '.join(SAMPLE_SUFFIXES)} file, got {path.name!r}")
@@ -125,7 +132,8 @@ class BatchingSettings(Table):
     )
     safety_check: StrictBool = Field(
         default=True,
-        description="On loading, check that a row's answer is the same alone and in a batch.",
+        description="On loading, [check](batch-safety.md) that a row's answer is the same alone "
+        "and in a batch.",
     )
     shared_inputs: Texts = Field(
         default=(), description="In `map` mode, inputs that go whole to every run, not row by row."
@@ -164,10 +172,13 @@ class ExecutionSettings(Table):
     )
     intra_op_threads: Count | None = Field(
         default=None,
-        description="The most threads that one run may use. Left out, the pool decides.",
+        description="The most threads that one run may use, up to the pool's own "
+        "`intra_op_threads` if it gives one. Left out, the pool decides.",
     )
     run_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
-        default=300.0, description="A run that takes longer than this counts as hung."
+        default=300.0,
+        description="A run that takes longer than this counts as hung. A child process is then "
+        "replaced; a hung thread cannot be, so the server stops reporting that it is live.",
     )
     imports: Texts = Field(
         default=(),
@@ -175,6 +186,15 @@ class ExecutionSettings(Table):
     )
     tags: Annotated[Texts, Field(min_length=1)] = Field(
         default=("serve",), description="Which graph of a SavedModel to load."
+    )
+    signature: Text | None = Field(
+        default=None, description="Serve only this one of a SavedModel's signatures."
+    )
+    file: Annotated[Text, AfterValidator(_file_name)] | None = Field(
+        default=None, description="The model's file, where a version's folder has several."
+    )
+    declared_outputs_only: StrictBool = Field(
+        default=False, description="Serve only the outputs that are listed under `[outputs]`."
     )
 
     @property
@@ -191,9 +211,34 @@ class OutputSettings(Table):
         description="The size of each dimension; -1 is free. A leading -1 says that rows are "
         "independent.",
     )
+    reshape: Shape | None = Field(
+        default=None,
+        description="The shape on the model's side, if it is not the `shape` that callers see. "
+        "Their free dimensions pair up in order.",
+    )
+
+    @model_validator(mode="after")
+    def _reshape_fits_shape(self) -> Self:
+        if not reshape_fits(self.shape, self.reshape):
+            raise ValueError(
+                "reshape needs a shape with as many elements, and as many free dimensions"
+            )
+        return self
+
+
+def reshape_fits(shape: Shape | None, reshape: Shape | None) -> bool:
+    return reshape is None or (
+        shape is not None
+        and shape.count(-1) == reshape.count(-1)
+        and math.prod(shape) == math.prod(reshape)
+    )
 
 
 class InputSettings(OutputSettings):
+    optional: StrictBool = Field(
+        default=False,
+        description="For TorchScript: the argument has a default, and may be left out.",
+    )
     max_shape: Shape | None = Field(
         default=None,
         description="The largest size of each dimension; -1 is unbounded. With `[-1, 512]`, 513 "
@@ -242,8 +287,34 @@ class VersionSettings(Table):
 VERSION_POLICIES = ("latest", "all", "specific")
 
 
+class WarmupInput(Table):
+    shape: tuple[Count, ...] = Field(default=(), description="The size of each dimension.")
+    data: Literal["zeros", "random"] = Field(
+        default="zeros", description="`zeros`, or `random` for made-up values."
+    )
+    file: LocalPath | None = Field(
+        default=None,
+        description="In place of `data`: raw little-endian values, repeated to fill the shape. "
+        "Each string follows its length in four bytes.",
+    )
+
+
+class WarmupRequest(Table):
+    count: Count = Field(default=1, description="How many times to run it.")
+    inputs: dict[str, WarmupInput] = Field(default={}, description="One input of that request.")
+
+
 class WarmupSettings(Table):
     enabled: StrictBool = Field(default=True, description="Whether to warm the model up.")
+    timeout_s: Annotated[Duration, Field(gt=0)] = Field(
+        default=15.0,
+        description="If a run on made-up inputs takes longer than this, or than `run_timeout_s`, "
+        "the model is loaded afresh and served without them.",
+    )
+    requests: tuple[WarmupRequest, ...] = Field(
+        default=(),
+        description="Warm-up requests given by their shapes, each under a `[[warmup.requests]]`.",
+    )
     samples: Annotated[
         tuple[Annotated[LocalPath, AfterValidator(_sample_file)], ...], ONE_OR_MANY
     ] = Field(
@@ -278,10 +349,10 @@ class ModelSettings(Table):
     )
     inputs: dict[str, InputSettings] = Field(
         default={},
-        description="Bounds an input, or declares it for formats such as TorchScript that do not.",
+        description="Bounds, narrows or reshapes an input, or declares it for TorchScript.",
     )
     outputs: dict[str, OutputSettings] = Field(
-        default={}, description="Declares an output, for formats such as TorchScript that do not."
+        default={}, description="Corrects or reshapes an output, or declares it for TorchScript."
     )
     versions: VersionSettings = Field(
         default=VersionSettings(),

@@ -47,7 +47,7 @@ def read_model_settings(
     for origin, layer in checked:
         if layer.execution.pool == settings.execution.pool:
             _check_pool(layer, server, f"{origin}: ")
-    return settings
+    return _within_pool(settings, server)
 
 
 def _read(file: Path) -> Layer:
@@ -82,3 +82,13 @@ def _check_pool(model: ModelSettings, server: ServerSettings, where: str) -> Non
             f"{where}execution.pool: there is no pool {pool!r}; use one of "
             f"{', '.join(sorted(pools))}, or add [{key_text(['pools', pool])}] to the --config file"
         )
+
+
+def _within_pool(model: ModelSettings, server: ServerSettings) -> ModelSettings:
+    """A pool that declares its `intra_op_threads` caps those of its models."""
+    pool = server.pools.get(model.execution.pool)
+    cap = pool.intra_op_threads if pool else None
+    if cap is None or (model.execution.intra_op_threads or cap) <= cap:
+        return model
+    execution = model.execution.model_copy(update={"intra_op_threads": cap})
+    return model.model_copy(update={"execution": execution})

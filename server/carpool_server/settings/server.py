@@ -25,7 +25,8 @@ class PoolSettings(Table):
     )
     intra_op_threads: Count | None = Field(
         default=None,
-        description="The most threads that one run may use, for models that do not say.",
+        description="The most threads that one run may use, whatever its model asks for. Left "
+        "out, models that do not say get a share of the cores.",
     )
 
 
