@@ -67,9 +67,8 @@ class TorchSession(Session):
         refuse_targets(targets)
         if (forward := self._forward) is None:
             raise SessionClosed
-        threads = options.intra_op_threads or self._threads
-        if torch.get_num_threads() != threads:  # Each thread has its own limit.
-            torch.set_num_threads(threads)
+        if torch.get_num_threads() != self._threads:  # Each thread has its own limit.
+            torch.set_num_threads(self._threads)
         stream = self._own_stream() if self._on_cuda else contextlib.nullcontext()
         with self._state_lock, stream, torch.inference_mode():
             try:
