@@ -85,6 +85,7 @@ class Catalog:
         old = self._watches
         new = {s: old.get(s) or self._watch(s) for s in with_configured(sources, settings)}
         self._given, self._settings, self._watches = sources, settings, new
+        self._problems = {s: problem for s, problem in self._problems.items() if s in new}
         for source, watch in {**old, **new}.items():
             if isinstance(watch, RemoteWatch) and source not in new:
                 watch.stop()
@@ -169,6 +170,9 @@ class Catalog:
                 known.settings = self._read_settings(model)
             except SettingsError as error:
                 known.settings_error = str(error)
+            except Exception as error:  # Even so, one model's file must not end the others' poll.
+                logger.exception("Reading the settings of model %s raised", model.name)
+                known.settings_error = f"its settings cannot be read: {error!r}"
 
     def _read_settings(self, model: FoundModel) -> ModelSettings:
         triton = model.triton_config

@@ -1,0 +1,113 @@
+"""Models at a URL, on fsspec's in-memory file system."""
+
+import threading
+
+import fsspec
+import grpc
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from carpool_client import CarpoolError
+from carpool_server.models import watches
+from carpool_server.models.remote_tree import RemoteTree
+from support.lifecycle import PATIENCE, driven, put
+
+
+class Store:
+    def __init__(self, folder):
+        self.folder, self.url = folder, f"memory://{folder.name}"
+        self.files: MemoryFileSystem = fsspec.filesystem("memory")
+
+    def put(self, version, content=None):
+        content = content or put(self.folder, "staging", version).read_bytes()
+        self.files.pipe(f"{self.url}/m/{version}/model.onnx", content)
+
+    def serve(self, **options):
+        return driven(self.url, cache_dir=self.folder / "cache", **options)
+
+    def cached(self):
+        return {int(file.parent.name) for file in self.folder.glob("cache/*/files/**/model.onnx")}
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path)
+    store.put(1)
+    store.put(2)
+    yield store
+    store.files.rm(store.url, recursive=True)
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """Makes a method of `RemoteTree` wait, as on a slow network. Gives two events."""
+    reached, proceed = threading.Event(), threading.Event()
+
+    def patch(method):
+        original = getattr(RemoteTree, method)
+
+        def stalled(*arguments):
+            reached.set()
+            proceed.wait(PATIENCE)
+            return original(*arguments)
+
+        monkeypatch.setattr(RemoteTree, method, stalled)
+        return reached, proceed
+
+    yield patch
+    proceed.set()
+
+
+def test_start_up_waits_for_the_download_of_only_what_is_wanted(store, stall):
+    reached, proceed = stall("download")
+    with store.serve(wait=False) as server:
+        assert reached.wait(PATIENCE)
+        server.manager.poll()
+        assert not server.server.health.is_ready()
+        with pytest.raises(CarpoolError) as caught:
+            server.answer("m")
+        assert caught.value.code is grpc.StatusCode.UNAVAILABLE
+        proceed.set()
+        assert server.registry.started.wait(PATIENCE)
+        assert (server.answer("m"), store.cached()) == (2, {2})
+
+
+def test_the_version_to_fall_back_on_is_fetched_before_start_up_ends(store):
+    store.put(3, b"not a model")
+    with store.serve() as server:
+        assert server.states("m") == {2: "READY", 3: "FAILED"}
+
+
+def test_a_new_version_at_the_url_goes_live(store):
+    with store.serve(poll_interval_s=1000, remote_poll_interval_s=0.01) as server:
+        store.put(3)
+        server.wait_for(lambda: server.states("m") == {2: "UNLOADED", 3: "READY"})
+
+
+def test_a_changed_policy_fetches_what_it_needs(store):
+    config = store.folder / "server.toml"
+    config.touch()
+    with store.serve(config=config) as server:
+        config.write_text("models.m.versions.specific = [1]")
+        server.poll()
+        assert server.answer("m") == 1
+
+
+def test_a_restart_serves_the_cache_while_the_url_does_not_answer(store, stall, monkeypatch):
+    with store.serve():
+        pass
+    monkeypatch.setattr(watches, "_OFFLINE_AFTER_SECONDS", 0)
+    stall("reconnect")
+    with store.serve() as server:
+        assert server.answer("m") == 2
+
+
+def test_a_url_with_nothing_there_says_so_once_and_is_tried_again(store, caplog):
+    url = f"{store.url}/m/3/model.onnx"
+    with driven(f"late={url}", cache_dir=store.folder / "cache") as server:
+        server.poll(times=2)
+        assert "m/3/model.onnx" in server.error("late")
+        assert [record.levelname for record in caplog.records] == ["ERROR"]
+        store.put(3)
+        server.manager.load("late")
+        assert server.answer("late") == 3
