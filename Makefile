@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve demo test test-frameworks test-install lint generate constraints clean
+.PHONY: serve demo test test-frameworks test-install simulate lint generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -24,6 +24,10 @@ test-frameworks: .venv-frameworks/.dev
 # A built wheel and a git install, each in a new environment outside the checkout.
 test-install: .venv/.dev
 	$(BIN)/python scripts/check_install.py
+
+# The learned policy against a grid of fixed settings, on a virtual clock.
+simulate: .venv/.dev
+	$(BIN)/python -m benchmarks.simulation $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

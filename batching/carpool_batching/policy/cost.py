@@ -90,8 +90,6 @@ class CostModel:
 
     def record(self, rows: int, width: int, seconds: float) -> None:
         self.runs += 1
-        if self.runs == 1:
-            return  # The first run pays for allocation and compilation.
         self.largest_rows = max(self.largest_rows, rows)
         elements, cost = self._padded_rows(rows) * width, seconds / self._level
         step = round(2 * math.log2(elements))
@@ -126,9 +124,13 @@ class CostModel:
             self._level *= math.exp(min(least, most, key=abs))
             self._surprises.clear()
             return
-        surprise = max(-_OUTLIER, min(surprise, _OUTLIER))
         knot = curve.knots[index]
         staleness = min(1.0, (self.runs - knot.last_run - 1) / _STALE_RUNS)
+        if staleness == 1 and surprise < -2 * _OUTLIER:
+            # No noise makes a run this much faster, and the next sample may be far off.
+            curve.elements[index], curve.costs[index] = elements, cost
+            return
+        surprise = max(-_OUTLIER, min(surprise, _OUTLIER))
         gain = max(1 / knot.runs, _FRESH_GAIN + staleness * (_STALE_GAIN - _FRESH_GAIN))
         curve.costs[index] += gain * (expected * math.exp(surprise) - curve.costs[index])
         curve.elements[index] += gain * (elements - curve.elements[index])

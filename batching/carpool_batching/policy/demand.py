@@ -29,14 +29,20 @@ class Demand:
         self._rows = 0
         self._row_seconds = 0.0
         self.peak_rows = 0
+        self.last_ended = -math.inf
 
     def record(self, batch: Batch, present_rows: int, now: float) -> None:
         """`present_rows` were queued or running as `batch` ended."""
         self._rows += batch.rows
-        self._row_seconds += sum([task.rows * (now - task.arrived) for task in batch.tasks])
+        # Time from before the record began, such as a slow first run, is not part of it.
+        began = self._ended[0].time if self._ended else now
+        self._row_seconds += sum(
+            [t.rows * (now - (t.arrived if t.arrived > began else began)) for t in batch.tasks]
+        )
         self._ended.append(_Ended(now, self._rows, self._row_seconds))
         self._present.append(present_rows)
         self.peak_rows = max(self._present)
+        self.last_ended = now
 
     def seconds_away(self, now: float) -> float:
         """The mean time from a caller's answer to its next request."""

@@ -34,7 +34,16 @@ def most_useful_group(tasks: Sequence[Task], max_rows: int, costs: CostModel) ->
         rate, group = _best_at_width(first, fitting, width, max_rows, costs)
         if rate > best_rate:
             best_rate, best = rate, group
+    # If everything fits in one run, what is left out must be worth the second run that it needs.
+    if len(best) < len(tasks) <= max_rows and sum(task.rows for task in tasks) <= max_rows:
+        left_out = list(set(tasks).difference(best))
+        if _cost(tasks, costs) <= _cost(best, costs) + _cost(left_out, costs):
+            return list(tasks)
     return best
+
+
+def _cost(tasks: Sequence[Task], costs: CostModel) -> float:
+    return costs.estimate(sum(t.rows for t in tasks), max(t.plan.width for t in tasks))
 
 
 def _best_at_width(

@@ -1,5 +1,7 @@
 """The default policy, which needs no settings. It only puts its parts in order."""
 
+import math
+
 from carpool_batching.options import BatchingOptions
 from carpool_batching.policy.base import (
     Batch,
@@ -32,6 +34,7 @@ class LearnedPolicy(Policy):
         self._sizer = Sizer(options, self.costs)
         self._pacer = Pacer(self.costs, self._demand)
         self._deadlines = DeadlineKeeper(self.costs, self._sizer)
+        self._first_ended = math.inf
 
     def admit(self, task: Task, elements_ahead: int, load: Load, now: float) -> bool:
         return self._deadlines.admit(task, elements_ahead, load, now)
@@ -59,7 +62,9 @@ class LearnedPolicy(Policy):
 
     def record(self, batch: Batch, seconds: float | None, load: Load, now: float) -> None:
         self._demand.record(batch, load.queued_rows + load.running_rows, now)
-        if seconds is not None:
+        self._first_ended = min(self._first_ended, now)
+        # An instance's first run pays for allocation and compilation.
+        if seconds is not None and batch.started >= self._first_ended:
             width = max([task.plan.width for task in batch.tasks])
             self.costs.record(batch.rows, width, seconds + _DISPATCH_SECONDS)
 

@@ -8,6 +8,10 @@ from carpool_batching.policy.demand import Demand
 
 # A thread cannot sleep for less than this with any accuracy.
 _SHORTEST_WAIT = 200e-6
+# A saving is a difference of estimates. Under this share of a run, it may be only their noise.
+_LEAST_SAVING = 0.1
+# The last caller of a batch to come back takes about this many times the mean.
+_SLOWEST_RETURN = 1.5
 
 
 class Pacer:
@@ -24,7 +28,9 @@ class Pacer:
         extra_cost = 2 * self._costs.estimate(half, width) - whole_cost
         # With all its callers in one batch, the model idles while their answers travel. Two
         # halves take turns, which is better if that time is more than a second run adds.
-        return half if max(extra_cost, 0) < self._demand.seconds_away(now) < whole_cost else share
+        away = self._demand.seconds_away(now)
+        second_run_is_cheap = extra_cost < min(_SLOWEST_RETURN * away, whole_cost / 3)
+        return half if second_run_is_cheap and 0 < away < whole_cost else share
 
     def wait_until(self, waiting: Waiting, target_rows: int, load: Load, now: float) -> float:
         """Until when to wait for `target_rows`; a time in the past if waiting does not pay.
@@ -41,7 +47,10 @@ class Pacer:
         merged_cost = estimate(rows + coming, width)
         saving = estimate(rows, width) + estimate(coming, width) - merged_cost
         away = self._demand.seconds_away(now)
-        if saving < max(_SHORTEST_WAIT, away) or absent * saving <= rows * away:
+        if saving < max(_SHORTEST_WAIT, _LEAST_SAVING * merged_cost, _SLOWEST_RETURN * away):
+            return -math.inf
+        still_away = max(0.0, away - (now - self._demand.last_ended))
+        if absent * (saving - still_away) <= rows * still_away:
             return -math.inf
         arrivals = [task.arrived for task in waiting.tasks]
         began = max(min(arrivals), load.instances.free_since)

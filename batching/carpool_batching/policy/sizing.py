@@ -1,4 +1,6 @@
-"""Which batch size serves the most rows a second, and when to try its neighbours again."""
+"""Which batch size serves the most rows a second, and when to try the others again."""
+
+from collections.abc import Iterator
 
 from carpool_batching.options import BatchingOptions
 from carpool_batching.policy.cost import CostModel
@@ -8,9 +10,13 @@ _TIE = 0.98
 # A size is never more than twice the largest one run so far, once past this.
 _FIRST_LIMIT = 64
 _FIRST_TRIES = 2
-# Later tries are at least this many runs apart, and are expected to waste at most this share.
+_PLATEAU = 0.8
+# Later tries of a neighbouring size are at least this many runs apart, and of a distant size many
+# more. Each size's tries are expected to waste at most this share of the time.
 _PROBE_RUNS = 24
 _PROBE_WASTE = 0.005
+# The expectation itself may be out of date, so it puts a try off for no longer than this.
+_RUNS_TO_DOUBT = 400
 
 
 class Sizer:
@@ -29,10 +35,8 @@ class Sizer:
         limit = min(limit, max(_FIRST_LIMIT, 2 * self._costs.largest_rows))
         rates = self._rates(limit, unit, width)
         best = _best_of(rates)
-        sizes = list(rates)
-        place = sizes.index(best)
-        neighbours = sizes[place + 1 : place + 2] + sizes[max(0, place - 1) : place]
-        size = next((s for s in neighbours if self._worth_trying(s, best, rates, width)), best)
+        others = _rivals(best, rates)
+        size = next((s for s in others if self._worth_trying(s, best, rates, width)), best)
         key = (width.bit_length(), size.bit_length())
         self._tries[key] = (self._tries.get(key, (0, 0))[0] + 1, self._costs.runs)
         return size, size != best
@@ -52,8 +56,23 @@ class Sizer:
             return False
         tries, last_run = self._tries.get((width.bit_length(), size.bit_length()), (0, 0))
         wasted_runs = size / best * (rates[best] / rates[size] - 1)
-        runs_apart = max(_PROBE_RUNS, wasted_runs / _PROBE_WASTE)
+        distance = max(1.0, best / size / 2)
+        runs_apart = max(_PROBE_RUNS * distance**2, min(wasted_runs / _PROBE_WASTE, _RUNS_TO_DOUBT))
         return tries < _FIRST_TRIES or self._costs.runs - last_run >= runs_apart
+
+
+def _rivals(best: int, rates: dict[int, float]) -> Iterator[int]:
+    """The next larger size, then smaller ones for as long as the rate holds up.
+
+    A cache that overflows puts a second peak in the rate, at the far end of a plateau.
+    """
+    sizes = list(rates)
+    place = sizes.index(best)
+    yield from sizes[place + 1 : place + 2]
+    for size in reversed(sizes[:place]):
+        yield size
+        if rates[size] < _PLATEAU * rates[best]:
+            return
 
 
 def _best_of(rates: dict[int, float]) -> int:
