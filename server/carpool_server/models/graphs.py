@@ -78,7 +78,7 @@ def _refuse_cycles(name: str, graph: GraphSettings, registry: Registry) -> None:
     """Goes by name, over every served version, since any of them may become a node's."""
     entries, seen = registry.entries, set()
     paths: list[tuple[str, ...]] = [(name, model) for model in called_models(graph)]
-    for *path, model in paths:
+    for *path, model in paths:  # It grows as it is walked.
         if model == name:
             cycle = " -> ".join(map(repr, (*path, model)))
             raise LoadError(f"pipelines cannot call each other in a cycle: {cycle}")

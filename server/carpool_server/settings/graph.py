@@ -4,7 +4,7 @@ Every key has a default, so that `--config` can override one alone. Whether the 
 is checked on loading, when the nodes' signatures are known.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
@@ -32,6 +32,9 @@ def _source(value: Any) -> Any:
 
 
 class _Typed(Table):
+    short_for: ClassVar[str]
+    """The key that a string in place of the table stands for."""
+
     dtype: Dtype | None = Field(
         default=None, description="The type of the elements. Left out, the nodes decide."
     )
@@ -40,26 +43,30 @@ class _Typed(Table):
         description="The size of each dimension; -1 is free. Left out, the nodes decide.",
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _spelled_out(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value and cls.model_fields.keys().isdisjoint(value):
+            raise ValueError(
+                f"expected any of {', '.join(cls.model_fields)}, got {next(iter(value))!r}; a name "
+                "with dots needs quotes around it"
+            )
+        return {cls.short_for: value} if isinstance(value, str) else value
+
 
 class ArgumentSettings(_Typed):
+    short_for = "dtype"
+
     optional: StrictBool = Field(
         default=False,
         description="Whether callers may leave it out. The inputs that it feeds must be optional.",
     )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _dtype_alone(cls, value: Any) -> Any:
-        return {"dtype": value} if isinstance(value, str) else value
-
 
 class ResultSettings(_Typed):
-    source: Text | None = Field(default=None, description="`NODE.OUTPUT`, or an argument.")
+    short_for = "source"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _source_alone(cls, value: Any) -> Any:
-        return {"source": value} if isinstance(value, str) else value
+    source: Text | None = Field(default=None, description="`NODE.OUTPUT`, or an argument.")
 
 
 class NodeSettings(Table):
