@@ -5,6 +5,7 @@ from carpool_batching.batching_session import BatchingSession
 from carpool_batching.cancellation import CancellationToken
 from carpool_batching.errors import Code, InvalidInput, SessionClosed, SessionError
 from carpool_batching.graph import GraphSession
+from carpool_batching.made_up import made_up_feeds
 from carpool_batching.map_session import MapSession
 from carpool_batching.observer import Drop, Observer, RunReport
 from carpool_batching.options import BatchingOptions, Signature
@@ -15,6 +16,7 @@ from carpool_batching.process import Backoff, ProcessSession, WorkerProcess
 from carpool_batching.queued_session import QueuedSession
 from carpool_batching.replicas import Replicas
 from carpool_batching.result import CloseReason, Result, RunMetadata
+from carpool_batching.safety import Finding, Verdict, check_batch_safety
 from carpool_batching.scheduled import ScheduledSession
 from carpool_batching.scheduler import Scheduler
 from carpool_batching.session import DEFAULT_OPTIONS, FunctionSession, RunOptions, Session, Tensors
@@ -31,6 +33,7 @@ __all__ = [
     "CloseReason",
     "Code",
     "Drop",
+    "Finding",
     "FunctionSession",
     "GraphSession",
     "Instances",
@@ -55,8 +58,11 @@ __all__ = [
     "Signature",
     "TensorSpec",
     "Tensors",
+    "Verdict",
     "Window",
     "WorkerProcess",
     "async_parallel_map",
+    "check_batch_safety",
+    "made_up_feeds",
     "parallel_map",
 ]

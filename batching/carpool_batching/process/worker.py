@@ -97,6 +97,13 @@ class WorkerProcess:
         finally:
             self._lock.release()
 
+    def kill(self) -> None:
+        """Like `close`, but with no wait for a run in progress or for the child's sessions."""
+        self._closed.set()
+        if child := self._child:
+            child.kill()
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
-from carpool_batching import InvalidInput, ScheduledSession, SessionSpec
+from carpool_batching import InvalidInput, ScheduledSession, SessionSpec, Verdict
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.observability.meters import VersionMeters
 from carpool_server.settings import ModelSettings
+
+Mode: TypeAlias = Literal["batch", "map", "off"]
 
 
 class UnknownSignature(InvalidInput):
@@ -18,9 +20,11 @@ class UnknownSignature(InvalidInput):
 class ServedSignature:
     session: ScheduledSession
     spec: SessionSpec
-    mode: Literal["batch", "map", "off"]
+    mode: Mode
     note: str
     """Why it has that mode, in a sentence for people."""
+    verdict: Verdict | None = None
+    """That of the batch-safety check. `None` where merging was never in question."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,10 +35,14 @@ class ServedVersion:
     settings: ModelSettings
     signatures: Mapping[str, ServedSignature]
     meters: VersionMeters = field(default_factory=VersionMeters)
+    instances: int = 1
+    """The most runs at once, over all devices."""
     isolated: bool = False
     """Whether it runs in worker processes."""
     restarts: Callable[[], int] = lambda: 0
     """How many of its worker processes have been replaced."""
+    release: Callable[[], None] = lambda: None
+    """Frees what closing the signatures does not."""
 
     @property
     def default_signature(self) -> str | None:
@@ -59,3 +67,4 @@ class ServedVersion:
         """Answers every request that it has accepted, then frees the model."""
         for signature in self.signatures.values():
             signature.session.close()
+        self.release()

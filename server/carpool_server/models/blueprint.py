@@ -1,0 +1,95 @@
+"""How to put one signature behind a queue, in any mode.
+
+The check, the warm-up and the server each build their own queue from it, so that what is tried is
+what is served.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from carpool_batching import (
+    BatchingOptions,
+    BatchingSession,
+    MapSession,
+    QueuedSession,
+    Session,
+    SessionSpec,
+)
+from carpool_batching.trial import trial_options, trial_scheduler
+from carpool_server.models.declared import declared_spec, most_rows, without_row_bounds
+from carpool_server.models.reshaping import ReshapingSession
+from carpool_server.models.served import Mode
+from carpool_server.settings import BatchingSettings, ModelSettings
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: ModelSettings
+    own_spec: SessionSpec
+    spec: SessionSpec
+    """With the settings applied."""
+    options: BatchingOptions
+    among_many: bool
+    """Whether the model has other signatures, which the settings may be meant for."""
+
+    @classmethod
+    def of(cls, own: SessionSpec, settings: ModelSettings, among_many: bool) -> Self:
+        spec = declared_spec(own, settings)
+        options = _batching_options(settings.batching, spec if among_many else None, most_rows(own))
+        return cls(settings, own, spec, options, among_many)
+
+    def adapt(self, session: Session, mode: Mode) -> Session:
+        """The model as its queue sees it."""
+        spec = self.spec
+        if mode == "batch" and most_rows(self.own_spec):
+            # The model's own bound is on a run. A larger request is split, so it is no error.
+            spec = declared_spec(without_row_bounds(self.own_spec), self.settings)
+        tensors = (*self.settings.inputs.values(), *self.settings.outputs.values())
+        if spec == self.own_spec and all(tensor.reshape is None for tensor in tensors):
+            return session
+        return ReshapingSession(session, spec, self.settings)
+
+    def queue(self, session: Session, mode: Mode, **queueing: Any) -> QueuedSession:
+        return self._queue(session, mode, self.options, **queueing)
+
+    def trial_queue(self, session: Session, mode: Mode) -> QueuedSession:
+        """For `run_together`. It needs no closing."""
+        return self._queue(session, mode, trial_options(self.options), scheduler=trial_scheduler())
+
+    def _queue(
+        self, session: Session, mode: Mode, options: BatchingOptions, **queueing: Any
+    ) -> QueuedSession:
+        session, batching = self.adapt(session, mode), self.settings.batching
+        if mode == "map":
+            return MapSession(
+                session,
+                options,
+                shared_inputs=[name for name in batching.shared_inputs if name in self.spec.inputs],
+                max_rows_in_flight=batching.max_rows_in_flight,
+                **queueing,
+            )
+        return (BatchingSession if mode == "batch" else QueuedSession)(session, options, **queueing)
+
+
+def _batching_options(
+    settings: BatchingSettings, only: SessionSpec | None, row_bound: int | None
+) -> BatchingOptions:
+    """With `only`, the tables are cut down to the tensors of that one signature."""
+    pad = {name: v for name, v in settings.pad.items() if only is None or name in only.inputs}
+    largest = min(settings.max_batch_size, row_bound or settings.max_batch_size)
+    allowed = settings.allowed_batch_sizes
+    return BatchingOptions(
+        max_batch_size=largest,
+        batch_timeout_ms=settings.batch_timeout_ms,
+        allowed_batch_sizes=allowed and (*(size for size in allowed if size < largest), largest),
+        max_batch_bytes=settings.max_batch_bytes,
+        max_queued_rows=settings.max_queued_rows,
+        max_queued_bytes=settings.max_queued_bytes,
+        pad=pad,
+        trim={
+            output: source
+            for output, source in settings.trim.items()
+            if only is None or (output in only.outputs and source in only.inputs)
+        },
+        rerun_failed=settings.rerun_failed,
+    )

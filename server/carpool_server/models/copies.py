@@ -1,0 +1,203 @@
+"""The loaded copies of one version: how many, where, and how many runs they take at once."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+
+from carpool_batching import (
+    DEFAULT_OPTIONS,
+    Code,
+    PoolOptions,
+    Replicas,
+    RunOptions,
+    Session,
+    SessionError,
+    SessionSpec,
+    Tensors,
+    WorkerProcess,
+)
+from carpool_batching.cpus import usable_cpus
+from carpool_server.backends import Backend, LoadError, LoadOptions
+from carpool_server.models.background import in_background
+from carpool_server.models.declared import model_side
+from carpool_server.settings import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+# A worker process that takes longer than this to load counts as failed.
+_WORKER_START_SECONDS = 600.0
+
+_Copy = Mapping[str, Session]
+
+
+class Copies:
+    """Holds nothing until `load`. Whatever `load` raises, `close` frees what it had loaded."""
+
+    def __init__(
+        self, name: str, path: Path, backend: Backend, settings: ModelSettings, pool: PoolOptions
+    ) -> None:
+        execution = settings.execution
+        self._name = name
+        self._path = path
+        self._backend = backend
+        self._settings = settings
+        self._isolated = execution.isolation == "process" or (
+            execution.isolation is None and backend.name == "python"
+        )
+        self._intra_op_threads = execution.intra_op_threads or pool.intra_op_threads
+        self._instances = execution.instances or self._default_instances(pool)
+        self.workers: list[WorkerProcess] = []
+        self._copies: list[_Copy] = []
+        # Each copy, as many times as it may be entered at once.
+        self._slots: list[_Copy] = []
+        # Trial runs that took too long, and may still be inside a copy.
+        self._overdue: list[Future[Tensors]] = []
+
+    def load(self) -> None:
+        devices = [
+            device
+            for device in self._settings.execution.devices
+            for _ in range(self._instances // self._runs_per_copy(device))
+        ]
+        if self._isolated:
+            self._start_workers(devices)
+        else:
+            for device in devices:
+                self._copies.append(self._backend.load(self._path, self._options(device)))
+                if self._is_stateful():
+                    break
+        if len(devices) > 1 and self._is_stateful():
+            logger.warning(
+                "Model %s is stateful, so it has one copy, on %s", self._name, devices[0]
+            )
+            self._keep_one()
+        for copy, device in zip(self._copies, devices, strict=False):
+            self._slots += [copy] * self._runs_per_copy(device)
+
+    @property
+    def specs(self) -> dict[str, SessionSpec]:
+        """Of the signatures to serve."""
+        specs = {key: session.spec for key, session in self._copies[0].items() if session.spec}
+        only = self._settings.execution.signature
+        if only and only not in specs:
+            raise LoadError(f"there is no signature {only!r}, only {', '.join(specs)}")
+        return {only: specs[only]} if only else specs
+
+    @property
+    def runs_at_once(self) -> int:
+        return len(self._slots)
+
+    @property
+    def spoiled(self) -> bool:
+        """Whether a trial run has hung, or has crashed a worker."""
+        return bool(self._overdue) or any(worker.restarts for worker in self.workers)
+
+    def session(self, signature: str) -> Session:
+        """It may be entered `runs_at_once` times at once."""
+        if len(self._copies) == 1:
+            return self._copies[0][signature]
+        return Replicas([slot[signature] for slot in self._slots])
+
+    def trial_sessions(self, signature: str, seconds: float) -> list[Session]:
+        """One for each copy. A run that takes longer than `seconds` fails, and spoils them all."""
+        return [_TimeLimited(copy[signature], seconds, self._overdue) for copy in self._copies]
+
+    def close(self) -> None:
+        copies, workers, overdue = self._copies, self.workers, self._overdue
+        self._copies, self._slots, self.workers, self._overdue = [], [], [], []
+
+        def close_all() -> None:
+            wait(overdue)
+            for copy in copies:
+                _close(copy)
+
+        if not overdue:
+            close_all()
+            return
+        for worker in workers:
+            worker.kill()
+        in_background(close_all)
+
+    def _default_instances(self, pool: PoolOptions) -> int:
+        """As many as fit the cores, where they cost no memory or the mode is made for them."""
+        if self._settings.execution.devices != ("cpu",):
+            return 1
+        if not self._is_shareable() and self._settings.batching.mode != "map":
+            return 1
+        return max(1, min(pool.threads, usable_cpus() // self._intra_op_threads))
+
+    def _is_shareable(self) -> bool:
+        return self._backend.reentrant and not self._isolated
+
+    def _runs_per_copy(self, device: str) -> int:
+        # On a GPU each copy has its own stream, so one can copy while another computes.
+        return self._instances if device == "cpu" and self._is_shareable() else 1
+
+    def _is_stateful(self) -> bool:
+        return any(spec.stateful for spec in self.specs.values())
+
+    def _keep_one(self) -> None:
+        """Each copy would have a state of its own."""
+        while len(self._copies) > 1:
+            _close(self._copies.pop())
+        del self.workers[1:]
+
+    def _start_workers(self, devices: Sequence[str]) -> None:
+        starts = [in_background(partial(self._start_worker, device)) for device in devices]
+        self.workers = [start.result() for start in starts if start.exception() is None]
+        self._copies = [worker.sessions for worker in self.workers]
+        for start in starts:
+            start.result()
+
+    def _start_worker(self, device: str) -> WorkerProcess:
+        return WorkerProcess(
+            partial(self._backend.load, self._path, self._options(device)),
+            name=self._name,
+            run_timeout=self._settings.execution.run_timeout_s,
+            start_timeout=_WORKER_START_SECONDS,
+            intra_op_threads=self._intra_op_threads,
+        )
+
+    def _options(self, device: str) -> LoadOptions:
+        settings = self._settings
+        return LoadOptions(
+            device=device,
+            intra_op_threads=self._intra_op_threads,
+            attrs=settings.attrs,
+            imports=settings.execution.imports,
+            tags=settings.execution.tags,
+            inputs=model_side(settings.inputs),
+            outputs=model_side(settings.outputs),
+        )
+
+
+def _close(copy: _Copy) -> None:
+    for session in copy.values():
+        session.close()
+
+
+class _TimeLimited(Session):
+    """Adds a run that takes too long to `overdue`, and starts none while that has any."""
+
+    def __init__(self, session: Session, seconds: float, overdue: list[Future[Tensors]]) -> None:
+        self.spec = session.spec
+        self.shares_memory = session.shares_memory
+        self._session = session
+        self._seconds = seconds
+        self._overdue = overdue
+
+    def run(
+        self,
+        feeds: Tensors,
+        fetches: Sequence[str] | None = None,
+        targets: Sequence[str] = (),
+        options: RunOptions = DEFAULT_OPTIONS,
+    ) -> Tensors:
+        if not self._overdue:
+            run = in_background(partial(self._session.run, feeds, fetches, targets, options))
+            if wait([run], self._seconds).done:
+                return run.result()
+            self._overdue.append(run)
+        raise SessionError(Code.DEADLINE_EXCEEDED, f"a run took more than {self._seconds:g} s")
