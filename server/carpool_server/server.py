@@ -16,12 +16,12 @@ from carpool_server.models.sources import Source
 from carpool_server.observability.health import Health
 from carpool_server.observability.metrics import ServerCollector
 from carpool_server.observability.routes import operator_routes
-from carpool_server.protocols import kserve, native
+from carpool_server.protocols import kserve, native, tf_serving
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
 from carpool_server.transports.grpc_port import GrpcPort
 from carpool_server.transports.http_port import HttpPort
-from carpool_server.transports.ports import address
+from carpool_server.transports.ports import Listening, address
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +40,12 @@ class Server:
         *,
         hooks: LoadHooks | None = None,
         config_file: Path | None = None,
+        listening: Listening | None = None,
     ) -> None:
         self.settings = settings
+        self._sources = sources
+        self._listening = listening or Listening()
+        self._http: HttpPort | None = None
         self.scheduler = Scheduler(
             {
                 n: PoolOptions.fitting(p.threads, p.intra_op_threads)
@@ -68,11 +72,11 @@ class Server:
 
     @property
     def grpc_address(self) -> str:
-        return address(self.settings.host, self._grpc.port)
+        return self._grpc.address
 
     @property
-    def http_address(self) -> str:
-        return address(self.settings.host, self._http.port)
+    def http_address(self) -> str | None:
+        return address(self.settings.host, self._http.port) if self._http else None
 
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
@@ -80,18 +84,37 @@ class Server:
             Endpoints(http=operator_routes(self.health, self.metrics)),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
+            self.tf_serving_endpoints(),
         ]
+
+    def tf_serving_endpoints(self) -> Endpoints:
+        settings = self.settings
+        roots = self._sources if settings.model_management else ()
+        reloader = tf_serving.Reloader(self.manager, self.registry, roots, settings.models)
+        options = tf_serving.Options(max_request_bytes=settings.max_request_bytes)
+        return tf_serving.endpoints(self.gateway, reloader, options)
 
     def start(self) -> Self:
         """Opens both ports and returns. Models go on loading until `registry.started` is set."""
+        self.open_ports()
+        try:
+            self.manager.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def open_ports(self) -> None:
         settings, endpoints = self.settings, Endpoints.union(self.endpoints())
-        self._http = HttpPort(
-            settings.host,
-            settings.http_port,
-            endpoints.http,
-            max_request_bytes=settings.max_request_bytes,
-            grace_seconds=settings.shutdown_grace_s,
-        )
+        if self._listening.http_port:
+            self._http = HttpPort(
+                settings.host,
+                settings.http_port,
+                endpoints.http,
+                max_request_bytes=settings.max_request_bytes,
+                grace_seconds=settings.shutdown_grace_s,
+                flag=self._listening.http_port_flag,
+            )
         try:
             self._grpc = GrpcPort(
                 settings.host,
@@ -100,28 +123,24 @@ class Server:
                 max_request_bytes=settings.max_request_bytes,
                 after_turn=self.scheduler.wake,
                 is_ready=self.health.is_ready,
+                listening=self._listening,
             )
         except BaseException:
-            self._http.stop()
+            self._stop_http()
             raise
         self._grpc.start()
         self.health.lane_stalled_seconds = self._grpc.stalled_seconds
         self._grpc.health.refresh()
         self.registry.on_change(self._grpc.health.refresh)
-        self._http.start()
-        try:
-            self.manager.start()
-        except BaseException:
-            self.stop()
-            raise
-        return self
+        if self._http:
+            self._http.start()
 
     def stop(self) -> bool:
         """Answers what was accepted, within the grace. False if a model had to be abandoned."""
         if self.gateway.draining:
             return True
         self.gateway.draining = True
-        http = threading.Thread(target=self._http.stop, name="carpool-http-stop")
+        http = threading.Thread(target=self._stop_http, name="carpool-http-stop")
         http.start()
         self._grpc.stop(self.settings.shutdown_grace_s)
         http.join()
@@ -131,6 +150,10 @@ class Server:
             return False
         self._grpc.close()
         return True
+
+    def _stop_http(self) -> None:
+        if self._http:
+            self._http.stop()
 
     def __enter__(self) -> Self:
         return self.start()

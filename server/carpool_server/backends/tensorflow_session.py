@@ -22,6 +22,7 @@ from carpool_batching import (
     TensorSpec,
 )
 from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_server.backends.graph_spec import GraphTensorSpec
 from carpool_server.backends.options import LoadError
 from carpool_server.backends.tensorflow_graph import GraphIndex
 
@@ -66,7 +67,7 @@ class SignatureSession(Session):
         self._defaults = {name: tf.make_ndarray(x) for name, x in signature.defaults.items()}
         self.spec = SessionSpec(
             {
-                name: _tensor_spec(name, info, optional=name in self._defaults)
+                name: _tensor_spec(name, info, signature.defaults.get(name))
                 for name, info in sorted(signature.inputs.items())
             },
             {name: _tensor_spec(name, info) for name, info in sorted(signature.outputs.items())},
@@ -122,11 +123,12 @@ def _make_callable(
     )
 
 
-def _tensor_spec(name: str, info: Any, *, optional: bool = False) -> TensorSpec:
+def _tensor_spec(name: str, info: Any, default: Any = None) -> TensorSpec:
     if not info.name or not info.dtype:
         raise LoadError(f"{name!r} is not a dense tensor")
     dtype = tf.as_dtype(info.dtype).base_dtype.name
     if dtype not in NUMPY_DTYPES:
         raise LoadError(f"{name!r} has dtype {dtype}")
     shape = None if info.tensor_shape.unknown_rank else [dim.size for dim in info.tensor_shape.dim]
-    return TensorSpec("bytes" if dtype == "string" else dtype, shape, optional=optional)
+    serialized = None if default is None else default.SerializeToString()
+    return GraphTensorSpec("bytes" if dtype == "string" else dtype, shape, info.name, serialized)

@@ -19,5 +19,6 @@ def banner(server: Server) -> str:
         watching = "; watching for changes" if server.settings.poll_interval_s else ""
         lines.append(f"No model is being served{watching}")
     lines.append(f"gRPC on {server.grpc_address}")
-    lines.append(f"HTTP on http://{server.http_address}")
+    if server.http_address:
+        lines.append(f"HTTP on http://{server.http_address}")
     return "\n".join(lines)

@@ -11,7 +11,7 @@ from carpool_server.transports.calls import Endpoints
 from carpool_server.transports.errors import ListenError
 from carpool_server.transports.grpc_standard import Health, add_standard_services
 from carpool_server.transports.handlers import OrdinaryHandlers
-from carpool_server.transports.ports import address, listen
+from carpool_server.transports.ports import Listening, Tls, address, listen
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,15 @@ class GrpcPort:
         max_request_bytes: int,
         after_turn: Callable[[], None],
         is_ready: Callable[[], bool],
+        listening: Listening | None = None,
     ) -> None:
-        # grpcio does not say why it cannot bind, so an ordinary socket tries first.
-        listen(host, port, "--port").close()
+        listening = listening or Listening()
+        if listening.grpc_port:
+            # grpcio does not say why it cannot bind, so an ordinary socket tries first.
+            listen(host, port, "--port").close()
+        options = {**dict(_options(max_request_bytes)), **listening.grpc_options}
         self._threads = ThreadPoolExecutor(_MAX_HANDLER_THREADS, "carpool-grpc")
-        self._server = grpc.server(self._threads, options=_options(max_request_bytes))
+        self._server = grpc.server(self._threads, options=list(options.items()))
         self._lane = None
         if fast_lane.is_supported(self._server):
             self._lane = fast_lane.FastLane(self._server, endpoints, after_turn)
@@ -51,10 +55,12 @@ class GrpcPort:
         self._server.add_generic_rpc_handlers([self._handlers])
         self.health = Health(endpoints.services, is_ready)
         add_standard_services(self._server, endpoints.services, self.health)
-        try:
-            self.port = self._server.add_insecure_port(address(host, port))
-        except RuntimeError as error:
-            raise ListenError(f"cannot listen on {address(host, port)}: {error}") from None
+        if listening.grpc_socket:
+            self.address = f"unix:{listening.grpc_socket}"
+            self._bind(self.address, listening.grpc_tls)
+        if listening.grpc_port:
+            self.port = self._bind(address(host, port), listening.grpc_tls)
+            self.address = address(host, self.port)
 
     def start(self) -> None:
         self._server.start()
@@ -82,6 +88,22 @@ class GrpcPort:
         if self._lane:
             self._lane.close()
         self._threads.shutdown()
+
+    def _bind(self, where: str, tls: Tls | None) -> int:
+        try:
+            if tls is None:
+                return self._server.add_insecure_port(where)
+            credentials = grpc.ssl_server_credentials(
+                [(tls.key_pem, tls.cert_pem)], tls.client_ca_pem, tls.client_ca_pem is not None
+            )
+            return self._server.add_secure_port(where, credentials)
+        except RuntimeError:
+            advice = (
+                ", and that the key and certificates are PEM and belong together" if tls else ""
+            )
+            raise ListenError(
+                f"cannot listen on {where}: check that it is free and may be used{advice}"
+            ) from None
 
 
 def _options(max_request_bytes: int) -> list[tuple[str, int]]:

@@ -19,8 +19,9 @@ class HttpPort:
         *,
         max_request_bytes: int,
         grace_seconds: float,
+        flag: str = "--http-port",
     ) -> None:
-        self._socket = listen(host, port, "--http-port")
+        self._socket = listen(host, port, flag)
         self.port: int = self._socket.getsockname()[1]
         application = web.Application(client_max_size=max_request_bytes)
         application.add_routes(routes)

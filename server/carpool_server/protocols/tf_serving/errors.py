@@ -1,0 +1,104 @@
+"""Errors as TF Serving gives them: its code, its words and then ours, and its HTTP status.
+
+Clients match on a few of its phrases, such as "Servable not found", so those come first.
+"""
+
+import contextlib
+import enum
+from typing import cast
+
+from carpool_batching import Code, InvalidInput, SessionError, SessionSpec
+from carpool_server.backends import DEFAULT_SIGNATURE
+from carpool_server.gateway import Header
+from carpool_server.models.registry import (
+    NotLoaded,
+    Registry,
+    UnknownLabel,
+    UnknownModel,
+    UnknownVersion,
+)
+from carpool_server.models.served import UnknownSignature
+from carpool_server.protocols.tf_serving.apis import MULTI_INFERENCE, PREDICT
+from carpool_server.protocols.tf_serving.tensors import dtype_word
+
+_MAX_MESSAGE_BYTES = 1024
+
+# A status of gRPC's that no session gives. A transport needs only its value.
+UNKNOWN = cast(Code, enum.Enum("Code", {"UNKNOWN": 2}).UNKNOWN)  # type: ignore[attr-defined]
+
+_HTTP_STATUSES = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.FAILED_PRECONDITION: 400,
+    Code.PERMISSION_DENIED: 403,
+    Code.NOT_FOUND: 404,
+    Code.RESOURCE_EXHAUSTED: 429,
+    Code.CANCELLED: 499,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+
+
+def http_status(error: SessionError) -> int:
+    return _HTTP_STATUSES.get(error.code, 500)
+
+
+def in_tf_terms(
+    error: SessionError, header: Header, registry: Registry, *, submitted: bool
+) -> SessionError:
+    """`submitted` says that the header is whole, and has been handed to the gateway."""
+    code, phrase = _code_and_phrase(error, header, registry, submitted)
+    message = f"{phrase} ({error.message})" if phrase else error.message
+    encoded = message[: _MAX_MESSAGE_BYTES + 1].encode(errors="replace")
+    cut = "...TRUNCATED" if len(encoded) > _MAX_MESSAGE_BYTES else ""
+    return SessionError(code, encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore") + cut)
+
+
+def _code_and_phrase(
+    error: SessionError, header: Header, registry: Registry, submitted: bool
+) -> tuple[Code, str]:
+    signature = header.signature or DEFAULT_SIGNATURE
+    is_predict = header.api.title() == PREDICT
+    match error:
+        case NotLoaded() if not registry.started.is_set():
+            # TF Serving's ports would still be closed, which a client sees as the same.
+            return Code.UNAVAILABLE, ""
+        case UnknownModel() | UnknownVersion() | NotLoaded():
+            return Code.NOT_FOUND, f"Servable not found for request: {_servable(header)}"
+        case UnknownLabel():
+            return Code.INVALID_ARGUMENT, f"Unrecognized servable version label: {header.label}"
+        case UnknownSignature() if is_predict:
+            return Code.FAILED_PRECONDITION, f'Serving signature key "{signature}" not found.'
+        case UnknownSignature() if header.api == MULTI_INFERENCE:
+            return Code.INVALID_ARGUMENT, f"Requested signature not found: {signature}"
+        case UnknownSignature():
+            return Code.INVALID_ARGUMENT, f"No signature was found with the name: {signature}"
+        case InvalidInput() if submitted:
+            with contextlib.suppress(SessionError):
+                version = registry.resolve(header.model, header.version, header.label)
+                return error.code, _misfit(header, version.signature(header.signature).spec)
+    return error.code, ""
+
+
+def _servable(header: Header) -> str:
+    if header.version is None:
+        return f"Latest({header.model})"
+    return f"Specific({header.model}, {header.version})"
+
+
+def _misfit(header: Header, spec: SessionSpec) -> str:
+    """TF Serving's phrase for a request that does not fit the signature; none if it fits."""
+    given = {tensor.name for tensor in header.layout}
+    missing = [n for n, tensor in spec.inputs.items() if n not in given and not tensor.optional]
+    unknown = given - spec.inputs.keys()
+    if missing and len(missing) == len(unknown):
+        return f"input {missing[0]} not found in request"
+    if missing or unknown:
+        return "input size does not match signature"
+    for index, (name, dtype, _) in enumerate(header.layout):
+        if not spec.inputs[name].accepts_dtype(dtype):
+            wanted, came = dtype_word(spec.inputs[name].dtype), dtype_word(dtype)
+            return f"Expects arg[{index}] to be {wanted} but {came} is provided"
+    if len(set(header.fetches)) < len(header.fetches):
+        return "duplicate output tensor alias"
+    return "output tensor alias not found" if set(header.fetches) - spec.outputs.keys() else ""

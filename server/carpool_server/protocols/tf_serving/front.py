@@ -1,0 +1,59 @@
+"""What the gRPC and REST sides share: their options, and what becomes of a failed request."""
+
+import math
+from dataclasses import dataclass
+
+from carpool_batching import InvalidInput, SessionError
+from carpool_server.gateway import Gateway, Header
+from carpool_server.models.served import ServedVersion
+from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, PREDICT_METHOD, REGRESS_METHOD
+from carpool_server.protocols.tf_serving.errors import in_tf_terms
+from carpool_server.protocols.tf_serving.examples import Method
+from carpool_server.protocols.tf_serving.metrics import TfMetrics
+
+ANY_METHOD = (PREDICT_METHOD, CLASSIFY_METHOD, REGRESS_METHOD)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_request_bytes: int
+    as_tensor_content: bool = False
+    """Whether `Predict` replies with `tensor_content` in place of the typed fields."""
+    check_method_names: bool = False
+    """Whether a signature is refused for a call that its method name does not declare."""
+    rest_timeout_s: float = math.inf
+    allow_cors: bool = False
+    metrics: TfMetrics | None = None
+
+
+class Front:
+    def __init__(self, gateway: Gateway, options: Options) -> None:
+        self.gateway = gateway
+        self.options = options
+
+    def resolve(self, header: Header) -> ServedVersion:
+        return self.gateway.registry.resolve(header.model, header.version, header.label)
+
+    def check_method(self, version: ServedVersion, signature: str, *allowed: str) -> None:
+        """Only a SavedModel declares methods, so other models always pass."""
+        method = version.signature(signature).spec.method
+        if self.options.check_method_names and method and method not in allowed:
+            raise InvalidInput(
+                f"Expected signature method_name to be {' or '.join(allowed)}. Was: {method}"
+            )
+
+    def fetches(self, version: ServedVersion, signature: str, method: Method) -> tuple[str, ...]:
+        self.check_method(version, signature, method.name)
+        return method.fetches(version.signature(signature).spec)
+
+    def refused(self, header: Header, error: SessionError) -> SessionError:
+        """Counts a request that never reached the gateway, and returns what its caller is told."""
+        self.gateway.count_refusal(header.api, error, header.model, header.version, header.label)
+        return self.failed(header, error, submitted=False)
+
+    def failed(self, header: Header, error: SessionError, submitted: bool = True) -> SessionError:
+        """The same for one that the gateway has counted, or that is no inference."""
+        error = in_tf_terms(error, header, self.gateway.registry, submitted=submitted)
+        if self.options.metrics:
+            self.options.metrics.count(header, error.code.name)
+        return error

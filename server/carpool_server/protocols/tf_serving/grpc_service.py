@@ -1,0 +1,207 @@
+"""`PredictionService` and `ModelService`. No inference method holds a thread while it waits."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from carpool_batching import CancellationToken, Result, SessionError
+from carpool_batching.task import Outcome
+from carpool_server.gateway import Header
+from carpool_server.models.registry import UnknownVersion
+from carpool_server.models.served import ServedVersion
+from carpool_server.protocols import wire
+from carpool_server.protocols.tf_serving import apis, describe, messages
+from carpool_server.protocols.tf_serving.apis import header_for, model_spec, unnamed
+from carpool_server.protocols.tf_serving.examples import (
+    CLASSIFICATION,
+    REGRESSION,
+    Examples,
+    Method,
+    read_examples,
+)
+from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
+from carpool_server.protocols.tf_serving.model_config import Reloader
+from carpool_server.protocols.tf_serving.multi_inference import (
+    InferenceTask,
+    read_tasks,
+    submit_together,
+)
+from carpool_server.protocols.tf_serving.predict import PredictDecoder, encode_response
+from carpool_server.transports.calls import Call, Endpoints
+from carpool_server.transports.errors import for_the_caller
+
+
+def grpc_endpoints(front: Front, reloader: Reloader) -> Endpoints:
+    inference = _Inference(front)
+    prediction = f"/{messages.PREDICTION_SERVICE.full_name}/"
+    model = f"/{messages.MODEL_SERVICE.full_name}/"
+    return Endpoints(
+        hot={
+            prediction + apis.PREDICT: inference.predict,
+            prediction + apis.CLASSIFY: partial(inference.on_examples, CLASSIFICATION),
+            prediction + apis.REGRESS: partial(inference.on_examples, REGRESSION),
+            prediction + apis.MULTI_INFERENCE: inference.multi_inference,
+        },
+        cold={
+            prediction + apis.METADATA: partial(_metadata, front),
+            model + apis.STATUS: partial(_status, front),
+            model + "HandleReloadConfigRequest": reloader.handle_request,
+        },
+        services=[messages.PREDICTION_SERVICE, messages.MODEL_SERVICE],
+    )
+
+
+class _Inference:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+        self._options = front.options
+        self._submit = front.gateway.submit
+        self._decode = PredictDecoder(front).decode
+        self._encode = partial(encode_response, front.options.as_tensor_content)
+
+    def predict(self, call: Call, payload: bytes) -> CancellationToken:
+        started = monotonic()
+        header, buffers, _ = self._decode(payload)
+        if self._options.check_method_names:
+            try:
+                self._front.check_method(self._front.resolve(header), header.signature, *ANY_METHOD)
+            except SessionError as error:
+                raise self._front.refused(header, error) from None
+        answer = partial(self._answer, call, header, started, self._encode)
+        try:
+            return self._submit(header, buffers, call.deadline, answer)
+        except SessionError as error:
+            raise self._front.failed(header, error) from None
+
+    def on_examples(self, method: Method, call: Call, payload: bytes) -> CancellationToken:
+        started, header = monotonic(), unnamed(method.api)
+        try:
+            request: Any = wire.parse(method.request, payload)
+            header = header_for(method.api, request)
+            fetches = self._front.fetches(self._front.resolve(header), header.signature, method)
+            examples = read_examples(request.input, self._options.max_request_bytes)
+        except SessionError as error:
+            raise self._front.refused(header, error) from None
+        header = header._replace(layout=examples.layout, fetches=fetches)
+        encode = partial(_encode_examples_response, method, examples.rows)
+        answer = partial(self._answer, call, header, started, encode)
+        try:
+            return self._submit(header, examples.buffers, call.deadline, answer)
+        except SessionError as error:
+            raise self._front.failed(header, error) from None
+
+    def multi_inference(self, call: Call, payload: bytes) -> CancellationToken:
+        header = unnamed(apis.MULTI_INFERENCE)
+        try:
+            request: Any = wire.parse(messages.MultiInferenceRequest, payload)
+            tasks = read_tasks(request)
+            header = header_for(header.api, request.tasks[0])
+            examples = read_examples(request.input, self._options.max_request_bytes)
+        except SessionError as error:
+            raise self._front.refused(header, error) from None
+        submit = partial(self._submit, buffers=examples.buffers, deadline=call.deadline)
+        answer = partial(self._answer_tasks, call, header, tasks, examples.rows)
+        while True:
+            headers = self._pinned(header, tasks, examples)
+            try:
+                return submit_together(submit, headers, answer)
+            except UnknownVersion:
+                continue  # It was replaced after it was looked up, so look again.
+            except SessionError as error:
+                raise self._front.failed(header, error, submitted=False) from None
+
+    def _pinned(
+        self, header: Header, tasks: Sequence[InferenceTask], examples: Examples
+    ) -> list[Header]:
+        """A header for each task. They name one version, so a swap cannot come between them."""
+        headers = []
+        try:
+            version = self._front.resolve(header)
+            for signature, method in tasks:
+                header = header._replace(signature=signature)
+                fetches = self._front.fetches(version, signature, method)
+                pinned = header._replace(version=version.number, label="", fetches=fetches)
+                headers.append(pinned._replace(layout=examples.layout))
+        except SessionError as error:
+            raise self._front.refused(header, error) from None
+        return headers
+
+    def _answer(
+        self,
+        call: Call,
+        header: Header,
+        started: float,
+        encode: Callable[[Result, ServedVersion, str], bytes],
+        outcome: Outcome,
+        version: ServedVersion,
+    ) -> None:
+        if not isinstance(outcome, Result):
+            call.fail(self._front.failed(header, outcome))
+            return
+        try:
+            reply = encode(outcome, version, header.signature)
+        except Exception as error:
+            call.fail(self._front.failed(header, for_the_caller(error)))
+            return
+        if metrics := self._options.metrics:
+            metrics.succeeded(header, monotonic() - started, outcome.metadata)
+        call.reply(reply)
+
+    def _answer_tasks(
+        self,
+        call: Call,
+        header: Header,
+        tasks: Sequence[InferenceTask],
+        rows: int,
+        outcomes: Sequence[Outcome],
+        version: ServedVersion,
+    ) -> None:
+        response = messages.MultiInferenceResponse()
+        for (signature, method), outcome in zip(tasks, outcomes, strict=True):
+            try:
+                if isinstance(outcome, Result):
+                    result = {method.result_field: method.result(outcome, rows)}
+                    response.results.add(model_spec=_spec(version, signature), **result)
+                    continue
+            except Exception as error:
+                outcome = for_the_caller(error)
+            call.fail(self._front.failed(header, outcome, submitted=False))
+            return
+        if self._options.metrics:
+            self._options.metrics.count_examples(version.name, rows)
+        call.reply(response.SerializeToString())
+
+
+def _encode_examples_response(
+    method: Method, rows: int, result: Result, version: ServedVersion, signature: str
+) -> bytes:
+    response = method.response(
+        model_spec=_spec(version, signature), result=method.result(result, rows)
+    )
+    return bytes(response.SerializeToString())
+
+
+def _spec(version: ServedVersion, signature: str) -> dict[str, Any]:
+    return model_spec(version.name, version.number, signature or version.default_signature)
+
+
+def _metadata(front: Front, payload: bytes) -> bytes:
+    header = unnamed(apis.METADATA)
+    try:
+        request: Any = wire.parse(messages.GetModelMetadataRequest, payload)
+        header = header_for(header.api, request)
+        response = describe.model_metadata(front.resolve(header), list(request.metadata_field))
+    except SessionError as error:
+        raise front.failed(header, error, submitted=False) from None
+    return bytes(response.SerializeToString())
+
+
+def _status(front: Front, payload: bytes) -> bytes:
+    header = unnamed(apis.STATUS)
+    try:
+        header = header_for(header.api, wire.parse(messages.GetModelStatusRequest, payload))
+        response = describe.model_status(front.gateway.registry, header.model, header.version)
+    except SessionError as error:
+        raise front.failed(header, error, submitted=False) from None
+    return bytes(response.SerializeToString())

@@ -1,0 +1,153 @@
+"""The REST API, which is everything under `/v1/`."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from aiohttp import web
+from google.protobuf.json_format import MessageToDict
+
+from carpool_batching import InvalidInput, Result, SessionError
+from carpool_batching.layout import Buffer, flatten
+from carpool_server.gateway import Header
+from carpool_server.models.registry import ModelEntry
+from carpool_server.protocols.json_body import dumps, json_response, off_loop, read_body
+from carpool_server.protocols.tf_serving import describe, json_tensors, messages
+from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
+from carpool_server.protocols.tf_serving.errors import http_status
+from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESSION, read_examples
+from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
+from carpool_server.protocols.tf_serving.tensors import check_decoded_size
+from carpool_server.transports.errors import for_the_caller
+
+_PATH = re.compile(
+    r"/v1/models(?:/(?P<model>[^/:]+)"
+    r"(?:/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/:]+))?"
+    r"(?:(?::|%3A)(?P<verb>predict|classify|regress)|/(?P<metadata>metadata))?)?",
+    re.IGNORECASE | re.ASCII,
+)
+_ON_EXAMPLES = {
+    "classify": (CLASSIFICATION, json_tensors.classified),
+    "regress": (REGRESSION, json_tensors.regressed),
+}
+_CORS_HEADERS = {
+    "Access-Control-Allow-Origin": "*",
+    "Access-Control-Allow-Methods": "POST, GET",
+    "Access-Control-Allow-Headers": "Content-Type",
+}
+
+
+class _Inference(NamedTuple):
+    header: Header
+    buffers: list[Buffer]
+    reply: Callable[[Result], Any]
+
+
+def rest_routes(front: Front) -> list[web.RouteDef]:
+    return [web.route("*", "/v1/{path:.*}", _Rest(front).handle)]
+
+
+class _Rest:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+        self._options = front.options
+        self._registry = front.gateway.registry
+
+    async def handle(self, request: web.Request) -> web.Response:
+        try:
+            response = await self._route(request)
+        except Exception as error:
+            told = for_the_caller(error)
+            response = json_response({"error": told.message}, http_status(told))
+        if self._options.allow_cors:
+            response.headers.update(_CORS_HEADERS)
+        return response
+
+    async def _route(self, request: web.Request) -> web.Response:
+        if request.method == "OPTIONS" and self._options.allow_cors:
+            return web.Response()
+        path = _PATH.fullmatch(request.rel_url.raw_path)
+        if not path or request.method != ("POST" if path["verb"] else "GET"):
+            error = InvalidInput(f"Malformed request: {request.method} {request.rel_url.raw_path}")
+            raise self._front.failed(unnamed("malformed"), error, submitted=False)
+        header = Header(
+            (path["verb"] or path["metadata"] or "status").lower(),
+            unquote(path["model"] or ""),
+            (),
+            int(path["version"]) if path["version"] else None,
+            unquote(path["label"] or ""),
+        )
+        if path["verb"]:
+            return await self._infer(header, request)
+        try:
+            reply = self._metadata(header) if path["metadata"] else self._status(header)
+        except SessionError as error:
+            raise self._front.failed(header, error, submitted=False) from None
+        if self._options.metrics:
+            self._options.metrics.count(header, "OK")
+        return json_response(reply)
+
+    async def _infer(self, header: Header, request: web.Request) -> web.Response:
+        started = monotonic()
+        try:
+            self._front.resolve(header)  # A body for no model is not worth parsing.
+            body = await read_body(request)
+            given, signature = await off_loop(len(body), json_tensors.parse_body, body)
+            header = header._replace(signature=signature)
+            read = self._read_predict if header.api == "predict" else self._read_examples
+            header, buffers, reply = await off_loop(len(body), read, header, given)
+        except SessionError as error:
+            raise self._front.refused(header, error) from None
+        del body, given  # They are many times the size of the tensors, and the wait may be long.
+        try:
+            deadline = started + self._options.rest_timeout_s
+            result, _ = await self._front.gateway.run(header, buffers, deadline)
+            size = sum(map(len, result.buffers))
+            text = await off_loop(size, lambda: dumps(reply(result)))
+        except SessionError as error:
+            raise self._front.failed(header, error) from None
+        if self._options.metrics:
+            self._options.metrics.succeeded(header, monotonic() - started, result.metadata)
+        return web.Response(body=text, content_type="application/json")
+
+    def _read_predict(self, header: Header, given: dict[str, Any]) -> _Inference:
+        version = self._front.resolve(header)
+        self._front.check_method(version, header.signature, *ANY_METHOD)
+        spec = version.signature(header.signature).spec
+        layout, buffers = flatten(json_tensors.read_feeds(given, spec))
+        check_decoded_size(layout, self._options.max_request_bytes)
+        reply = json_tensors.predictions if "instances" in given else json_tensors.named_outputs
+        return _Inference(header._replace(layout=layout), buffers, reply)
+
+    def _read_examples(self, header: Header, given: dict[str, Any]) -> _Inference:
+        method, reply = _ON_EXAMPLES[header.api]
+        fetches = self._front.fetches(self._front.resolve(header), header.signature, method)
+        examples = read_examples(json_tensors.read_input(given), self._options.max_request_bytes)
+        header = header._replace(layout=examples.layout, fetches=fetches)
+        return _Inference(header, examples.buffers, partial(reply, examples.rows))
+
+    def _metadata(self, header: Header) -> dict[str, Any]:
+        version = self._front.resolve(header)
+        spec = messages.ModelSpec(**model_spec(version.name, version.number))
+        signatures = _as_json(describe.signature_defs(version))
+        return {"model_spec": _as_json(spec), "metadata": {describe.SIGNATURE_DEF: signatures}}
+
+    def _status(self, header: Header) -> dict[str, Any]:
+        if not header.model:
+            return {"models": [_listed(e) for _, e in sorted(self._registry.entries.items())]}
+        number = self._front.resolve(header).number if header.label else header.version
+        return _as_json(describe.model_status(self._registry, header.model, number))
+
+
+def _listed(entry: ModelEntry) -> dict[str, Any]:
+    labels = {label: str(number) for label, number in entry.labels.items()}
+    return {"name": entry.name, **_as_json(describe.version_statuses(entry)), "labels": labels}
+
+
+def _as_json(message: Any) -> dict[str, Any]:
+    return MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
