@@ -13,6 +13,7 @@ from carpool_server.protocols import wire
 from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.kserve import tensors
 from carpool_server.protocols.kserve.inference import (
+    PARAMETER_NAMES,
     Inference,
     Parameters,
     Target,
@@ -40,6 +41,8 @@ _TYPED_FIELDS = {
     }.items()
     for dtype in dtypes
 }
+# Each costs a few microseconds of the thread that takes every other request too.
+_MAX_TENSORS = 10_000
 _ID: int = InferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
@@ -59,20 +62,17 @@ class InferDecoder:
         try:
             request = wire.parse(InferRequest, payload)
             to = target(request.model_name, request.model_version)
+            if len(request.inputs) + len(request.outputs) > _MAX_TENSORS:
+                raise InvalidInput(f"the request has more than {_MAX_TENSORS} inputs and outputs")
             layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes))
-            outputs = [(output.name, plain(output.parameters)) for output in request.outputs]
-            inference = interpret(self._api, to, layout, plain(request.parameters), outputs)
+            outputs = [(output.name, _plain(output.parameters)) for output in request.outputs]
+            inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
         except SessionError as error:
             self._gateway.count_refusal(self._api, error, *to)
             raise
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
             inference = inference._replace(typed_reply=True)
         return inference, buffers, request.id.encode()
-
-
-def plain(parameters: Mapping[str, Any]) -> Parameters:
-    """A map of parameter messages as Python values."""
-    return {key: value for key, given in parameters.items() for _, value in given.ListFields()}
 
 
 def encode_response(
@@ -88,6 +88,12 @@ def encode_response(
     if request_id:
         pieces += (wire.field_start(_ID, len(request_id)), request_id)
     return b"".join(pieces)
+
+
+def _plain(parameters: Mapping[str, Any]) -> Parameters:
+    """The parameters that mean something here, as Python values."""
+    names = [name for name in PARAMETER_NAMES if name in parameters] if parameters else []
+    return {name: value for name in names for _, value in parameters[name].ListFields()}
 
 
 def _inputs(request: Any, limit: int) -> list[tuple[TensorInfo, Buffer]]:

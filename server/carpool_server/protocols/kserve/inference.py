@@ -16,6 +16,10 @@ Parameters: TypeAlias = Mapping[str, Any]
 _UNMARKED_LEVEL = 2
 _LAST_LEVEL = 2**16
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+PARAMETER_NAMES = (
+    *_SEQUENCE_PARAMETERS,
+    *("classification", "priority", "shared_memory_region", "signature", "timeout"),
+)
 
 
 class Target(NamedTuple):

@@ -41,6 +41,8 @@ def requested_outputs(
 
 def _top_classes(scores: Array, count: int, names: Sequence[str]) -> Buffer:
     """`score:index[:name]` for each row's best. Of equal scores the first wins; NaN is last."""
+    if not scores.size:  # Nothing bounds its rows, and numpy would number them all.
+        return strings_buffer(())
     whole = scores.dtype.kind in "iu"
     if not whole:
         scores = scores.astype(np.float64)
