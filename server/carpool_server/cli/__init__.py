@@ -3,6 +3,7 @@
 import typer
 
 from carpool_server.cli.serve import serve
+from carpool_server.cli.tf_serving import PASS_FLAGS_THROUGH, tf_serving
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -13,6 +14,7 @@ def _carpool() -> None:
 
 
 app.command()(serve)
+app.command(context_settings=PASS_FLAGS_THROUGH)(tf_serving)
 
 
 def main() -> None:

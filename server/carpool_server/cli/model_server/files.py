@@ -1,0 +1,62 @@
+"""The text-proto files that the flags name."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+
+from carpool_batching import InvalidInput
+from carpool_server.protocols.tf_serving import messages
+from carpool_server.protocols.tf_serving.model_config import configured_models
+from carpool_server.settings import ConfiguredModel, SettingsError
+from carpool_server.settings.reading import MAX_FILE_BYTES
+from carpool_server.transports.ports import Tls
+
+DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
+
+
+def read_text_proto(file: Path, message_class: Any) -> Any:
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise SettingsError(f"{file}: is over the limit of {MAX_FILE_BYTES} bytes")
+        return text_format.Parse(text, message_class())
+    except OSError as error:
+        raise SettingsError(f"{file}: cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+    except text_format.ParseError as error:
+        # The parser's own message quotes the line, which in this one file may be a private key.
+        is_secret = message_class is messages.SSLConfig
+        where = f"at line {error.GetLine()}" if is_secret else str(error)[:500]
+        name = message_class.DESCRIPTOR.full_name
+        raise SettingsError(f"{file}: Error parsing text-format {name}: {where}") from None
+
+
+def read_model_config(file: Path) -> dict[str, ConfiguredModel]:
+    try:
+        return configured_models(read_text_proto(file, messages.ModelServerConfig))
+    except InvalidInput as error:
+        raise SettingsError(f"{file}: {error}") from None
+
+
+def read_metrics_path(file: Path) -> str | None:
+    """Where the Prometheus page is served, if it is enabled."""
+    config = read_text_proto(file, messages.MonitoringConfig).prometheus_config
+    path: str = config.path or DEFAULT_METRICS_PATH
+    if not re.fullmatch(r"/[^\s{}?#]*", path):
+        raise SettingsError(f"{file}: expected a path such as {DEFAULT_METRICS_PATH}, got {path!r}")
+    return path if config.enable else None
+
+
+def read_tls(file: Path) -> Tls:
+    config = read_text_proto(file, messages.SSLConfig)
+    for field in ("server_key", "server_cert", *["custom_ca"] * config.client_verify):
+        if not re.search(r"-----BEGIN [A-Z ]+-----\r?\n", getattr(config, field)):
+            raise SettingsError(
+                f"{file}: {field} must be the text of a PEM file, with \\n for each line break"
+            )
+    client_ca = config.custom_ca.encode() if config.client_verify else None
+    return Tls(config.server_cert.encode(), config.server_key.encode(), client_ca)

@@ -1,0 +1,54 @@
+"""`carpool tf-serving`."""
+
+from typing import Annotated
+
+import typer
+
+from carpool_server.cli.errors import user_mistakes
+
+ALL_INTERFACES = "0.0.0.0"
+PASS_FLAGS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
+_TF_SERVING_FAILURE = 255
+
+
+def tf_serving(
+    context: typer.Context,
+    host: Annotated[
+        str, typer.Option(envvar="CARPOOL_HOST", help="Where to listen.")
+    ] = ALL_INTERFACES,
+    reload_config_roots: Annotated[
+        str,
+        typer.Option(
+            "--reload_config_roots",
+            envvar="CARPOOL_RELOAD_CONFIG_ROOTS",
+            metavar="PATH,...",
+            help="Let clients reload the model config, with models under these folders or URLs.",
+            show_default=False,
+        ),
+    ] = "",
+) -> None:
+    """Stand in for tensorflow_model_server, with its flags and files.
+
+    \b
+    Examples:
+      carpool tf-serving --rest_api_port=8501 --model_name=m --model_base_path=/models/m
+      carpool tf-serving --model_config_file=models.config --enable_batching
+    """
+    from importlib.metadata import version
+
+    from carpool_server.cli.model_server.flags import parse_flags
+    from carpool_server.cli.model_server.server import ModelServer
+    from carpool_server.cli.model_server.setup import work_out
+    from carpool_server.cli.running import run_until_signalled
+
+    try:
+        with user_mistakes():
+            flags, warnings = parse_flags(context.args)
+            for warning in warnings:
+                typer.echo(f"warning: {warning}", err=True)
+            if flags.version:
+                typer.echo(f"TensorFlow ModelServer: Carpool {version('carpool-serving')}")
+                return
+            run_until_signalled(ModelServer(work_out(flags, host, reload_config_roots)))
+    except typer.Exit:
+        raise typer.Exit(_TF_SERVING_FAILURE) from None
