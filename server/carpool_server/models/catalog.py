@@ -12,6 +12,7 @@ from typing import Any
 
 from carpool_server.models.config_file import ConfigFile
 from carpool_server.models.found import Fault, FoundModel, Problem, Scan, by_name
+from carpool_server.models.named_file import with_named_file
 from carpool_server.models.recipes import Offer, make_offer
 from carpool_server.models.registry import ModelEntry, Registry, State
 from carpool_server.models.repository import fingerprint
@@ -153,6 +154,7 @@ class Catalog:
         settings = known.settings
         if settings is None:
             return Offer(error=known.settings_error)
+        model = with_named_file(model, settings.execution.file)
         offer_from = model, known.settings_from, fingerprint(settings.warmup.samples)
         if offer_from == known.offer_from:
             return known.offer

@@ -5,7 +5,10 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from carpool_server.models.triton_text import parse_config
+from carpool_server.settings import SettingsError
 
 # The fields of onnx.proto that lead to a tensor's external data, as message -> number -> message.
 _ONNX_FIELDS = {
@@ -36,14 +39,29 @@ def references(file: Path) -> frozenset[str]:
             for node in ast.walk(ast.parse(file.read_bytes())):
                 found.update(_modules(node), _data_paths(node))
         elif suffix == ".toml" and size <= _MAX_TEXT_BYTES:
-            match tomllib.loads(file.read_text("utf-8-sig")):
-                case {"warmup": {"samples": str(sample)}}:
-                    found.add(sample)
-                case {"warmup": {"samples": list(samples)}}:
-                    found.update(map(str, samples))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+            warmup = tomllib.loads(file.read_text("utf-8-sig")).get("warmup")
+            found.update(_warmup_files(warmup))
+        elif file.name == "config.pbtxt":
+            found.update(_triton_files(parse_config(file)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError, SettingsError):
         pass  # Loading it will tell the user why.
     return frozenset(found)
+
+
+def _warmup_files(table: object) -> Iterator[str]:
+    """Every string in the table, however deep. Those that name no file do no harm."""
+    if isinstance(table, str):
+        yield table
+    elif isinstance(table, dict | list):
+        for value in table.values() if isinstance(table, dict) else table:
+            yield from _warmup_files(value)
+
+
+def _triton_files(config: Any) -> Iterator[str]:
+    yield from filter(None, (output.label_filename for output in config.output))
+    for sample in config.model_warmup:
+        files = filter(None, (given.input_data_file for given in sample.inputs.values()))
+        yield from (f"warmup/{name}" for name in files)
 
 
 def _external_data(stream: BinaryIO, message: str, end: int) -> Iterator[str]:

@@ -50,17 +50,23 @@ def read_model_settings(
     return _within_pool(settings, server)
 
 
-def _read(file: Path) -> Layer:
+def read_text(file: Path) -> str:
+    """The content of a settings file of any syntax. Raises `SettingsError`."""
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise SettingsError(f"{file}: a settings file is at most {MAX_FILE_BYTES // MIB} MiB")
-        return Layer(file, tomllib.loads(content.decode("utf-8-sig")))
+        return content.decode("utf-8-sig")
     except OSError as error:
         raise SettingsError(f"{file}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+
+
+def _read(file: Path) -> Layer:
+    try:
+        return Layer(file, tomllib.loads(read_text(file)))
     except ValueError as error:
         raise SettingsError(f"{file}: is not valid TOML: {error}") from None
     except RecursionError:
