@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve demo test test-frameworks test-install simulate lint generate constraints clean
+.PHONY: serve demo test test-frameworks test-install test-perf-analyzer simulate lint generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -28,6 +28,10 @@ test-install: .venv/.dev
 # The learned policy against a grid of fixed settings, on a virtual clock.
 simulate: .venv/.dev
 	$(BIN)/python -m benchmarks.simulation $(ARGS)
+
+# Triton's own load generator completes a run. It needs x86-64 Linux and micromamba.
+test-perf-analyzer: .venv/.runtime
+	scripts/perf_analyzer.sh
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -46,7 +46,9 @@ def model_metadata(registry: Registry, to: Target, signature: str = "") -> dict[
 def model_config(registry: Registry, to: Target, signature: str = "") -> dict[str, Any]:
     version = registry.resolve(*to)
     served, settings = version.signature(signature), version.settings
-    batched = has_batch_dimension(served)
+    # Clients cannot make an input whose `dims` are empty, so one of rows alone is given whole.
+    ranks = [len(_shape(spec)) for spec in served.spec.inputs.values()]
+    batched = has_batch_dimension(served) and min(ranks, default=0) > 1
     platform, backend = _runtime(version)
     config = {
         "name": version.name,
@@ -63,7 +65,7 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
             for name, spec in served.spec.inputs.items()
         ],
         "output": [_tensor_config(n, spec, batched) for n, spec in served.spec.outputs.items()],
-        "instance_group": [_instance_group(settings, d) for d in settings.execution.devices],
+        "instance_group": [_instance_group(version, d) for d in settings.execution.devices],
         "model_transaction_policy": {"decoupled": False},
     }
     if served.mode == "batch":
@@ -111,8 +113,7 @@ def _version_policy(settings: ModelSettings) -> dict[str, Any]:
     )
 
 
-def _instance_group(settings: ModelSettings, device: str) -> dict[str, Any]:
-    """As in Triton's own files, a count of zero leaves the choice to the server."""
+def _instance_group(version: ServedVersion, device: str) -> dict[str, Any]:
     gpus = [] if device == "cpu" else [int(device.partition(":")[2] or 0)]
-    count = settings.execution.instances or 0
+    count = version.instances // len(version.settings.execution.devices)
     return {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": count, "gpus": gpus}

@@ -154,9 +154,14 @@ def _inputs(
 
 def _declared(name: str, given: Parameters) -> TensorInfo:
     shape = given.get("shape")
-    if not isinstance(shape, list) or not all(type(n) is int and abs(n) < 2**63 for n in shape):
+    if not isinstance(shape, list) or not all(map(_is_size, shape)):
         raise InvalidInput(f"input {name!r} needs a `shape` that is a list of whole numbers")
-    return tensors.declared(name, member(given, "datatype", "", f"input {name!r}"), shape)
+    datatype = member(given, "datatype", "", f"input {name!r}")
+    return tensors.declared(name, datatype, [*map(int, shape)])
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
 
 
 def _from_json(tensor: TensorInfo, data: Any) -> Buffer:

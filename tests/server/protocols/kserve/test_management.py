@@ -75,6 +75,13 @@ def test_config_follows_the_signature_and_the_settings(tmp_path, half):
     assert not whole.HasField("dynamic_batching")
 
 
+def test_an_input_of_rows_alone_keeps_its_one_dimension(tmp_path):
+    with serving(onnx_models.lookup(tmp_path / "m.onnx", X)) as server:
+        config = rest(server, "/v2/models/m/config").json
+    assert config["max_batch_size"] == 0
+    assert (config["input"][0]["dims"], config["output"][0]["dims"]) == ([-1], [-1, 3])
+
+
 def test_a_parameter_chooses_the_signature(tmp_path, half, kind):
     double = onnx_models.half_plus_two(tmp_path / "double.onnx", width=3, scale=2)
     with serving(half, double, poll_interval_s=0) as server, Triton(server, kind) as triton:

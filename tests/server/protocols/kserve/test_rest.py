@@ -42,6 +42,7 @@ def test_the_whole_reply(server):
     ("sent", "headers"),
     [
         (body([[1, 2, 3]]), {}),
+        (body(shape=[1.0, 3.0]), {}),
         (body([1.0, 2e0, 3]), {"Content-Type": "application/x-www-form-urlencoded"}),
         (body(), {"Content-Type": "text/plain; charset=latin-1"}),
         (b"\xef\xbb\xbf" + body().replace(b", ", b",\r\n\t") + b"\r\n", {}),
@@ -88,6 +89,7 @@ def test_numbers_come_back_to_the_digit(server, model, datatype, text):
         (body([[1, 2], [3, 4], [5, 6]], [2, 3]), {}, "'x' is nested as [3, 2]"),
         (body(None), {}, "'x' needs either `data`"),
         (body(shape="1,3"), {}, "'x' needs a `shape`"),
+        (body(shape=[1, 3.5]), {}, "'x' needs a `shape`"),
         (body(shape=[-1, 3]), {}, "'x' has a negative dimension"),
         (body(datatype="float32"), {}, "'x' has datatype 'float32'"),
         (body(id=7), {}, "`id` of the request is a number, expected text"),

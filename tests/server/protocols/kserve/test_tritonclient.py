@@ -235,7 +235,7 @@ def test_a_timeout_is_in_microseconds_and_ends_as_unavailable(triton):
     assert triton.run("half", {"x": X}, timeout=60_000_000).as_numpy("y") is not None
 
 
-def test_one_batch_holds_requests_of_every_kind(tmp_path, lane):
+def test_one_batch_holds_requests_of_all_three_protocols(tmp_path, lane):
     def native():
         with Client(server.grpc_address) as client:
             return client.run("half", {"x": X})["y"]
@@ -249,14 +249,25 @@ def test_one_batch_holds_requests_of_every_kind(tmp_path, lane):
             triton.async_stream_infer("half", triton.inputs({"x": x}))
             return answers.get(timeout=30)[0].as_numpy("y")
 
+    def tf_serving(x):
+        return rest(server, "/v1/models/half:predict", {"instances": x.tolist()}).json[
+            "predictions"
+        ]
+
     model = onnx_models.half_plus_two(tmp_path / "half.onnx", width=3)
-    flags = {"batching": {"max_batch_size": 4, "batch_timeout_ms": 60_000}}
-    with serving(model, flags=flags, lane=lane) as server, ThreadPoolExecutor(4) as threads:
-        calls = [(native,), (unary, "grpc", X + 1), (unary, "http", X + 2), (streamed, X + 3)]
+    flags = {"batching": {"max_batch_size": 5, "batch_timeout_ms": 60_000}}
+    with serving(model, flags=flags, lane=lane) as server, ThreadPoolExecutor(5) as threads:
+        calls = [
+            (native,),
+            (unary, "grpc", X + 1),
+            (unary, "http", X + 2),
+            (streamed, X + 3),
+            (tf_serving, X + 4),
+        ]
         for n, future in enumerate([threads.submit(*call) for call in calls]):
             assert_array_equal(future.result(), (X + n) / 2 + 2)
         assert metric(server, "carpool_batch_size_count") == 1
-        assert metric(server, "carpool_batch_size_sum") == 4
+        assert metric(server, "carpool_batch_size_sum") == 5
 
 
 def test_an_output_with_no_datatype_is_named(tmp_path, kind):
