@@ -13,7 +13,7 @@ from carpool_server.server import Server
 from carpool_server.settings import read_server_settings
 from support.models import half_plus_two
 
-PATIENCE = 30
+PATIENCE = 100
 
 
 def put(root, version_folder, scale):

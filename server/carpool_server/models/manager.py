@@ -17,7 +17,7 @@ from carpool_batching.cpus import usable_cpus
 from carpool_server.models.catalog import Catalog
 from carpool_server.models.change_log import log_changes
 from carpool_server.models.loading import Loaded, LoadHooks, Loading
-from carpool_server.models.memory import Sweeper
+from carpool_server.models.memory import Sweeper, mapping_large_blocks
 from carpool_server.models.model_state import ModelState
 from carpool_server.models.registry import ModelEntry, Registry
 from carpool_server.models.served import ServedVersion
@@ -254,7 +254,8 @@ class ModelManager:
             if self._stopping.is_set() or not model.owns(attempt):
                 return
             attempt.started = started = time.monotonic()
-        outcome = self._loading.run(attempt)
+        with mapping_large_blocks():
+            outcome = self._loading.run(attempt)
         with self._lock:
             is_wanted = model.owns(attempt) and not self._stopping.is_set()
             if is_wanted:

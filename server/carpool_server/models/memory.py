@@ -4,9 +4,45 @@ import ctypes
 import gc
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # A collection stops every thread, so it gets no more than this share of the time.
 _SHARE_OF_TIME = 0.01
+
+_LIBC = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_LIBC, "malloc_trim")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MAPPED_FROM_WHILE_LOADING = 2**19
+# Where glibc's own threshold ends up once large blocks have been freed.
+_MAPPED_FROM_WHILE_SERVING = 2**25
+
+_loads_lock = threading.Lock()
+_loads = 0
+
+
+@contextmanager
+def mapping_large_blocks() -> Iterator[None]:
+    """Gives each large allocation pages of its own, which go back to the system when it is freed.
+
+    Otherwise the buffers of a load stay at the top of its thread's heap, which `malloc_trim` does
+    not reach. It is for loads alone, since fresh pages would slow down large requests.
+    """
+    _count_loads(+1)
+    try:
+        yield
+    finally:
+        _count_loads(-1)
+
+
+def _count_loads(change: int) -> None:
+    global _loads
+    with _loads_lock:
+        _loads += change
+        if _IS_GLIBC:
+            threshold = _MAPPED_FROM_WHILE_LOADING if _loads else _MAPPED_FROM_WHILE_SERVING
+            _LIBC.mallopt(_M_MMAP_THRESHOLD, threshold)
+            _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
 
 
 class Sweeper:
@@ -33,6 +69,6 @@ class Sweeper:
             self._is_due = False
         started = time.thread_time()
         gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-            trim(0)
+        if _IS_GLIBC:
+            _LIBC.malloc_trim(0)
         self._not_before = time.monotonic() + (time.thread_time() - started) / _SHARE_OF_TIME

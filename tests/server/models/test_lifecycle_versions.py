@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -18,6 +19,8 @@ from carpool_server.settings import ConfiguredModel
 from support.folders import write
 from support.lifecycle import PATIENCE, driven, put
 from support.servers import carpool_command, server_process
+
+SAVED_MODEL = Path(__file__).parents[4] / "shared/testdata/tf-serving/saved_model_half_plus_two_cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -315,3 +318,18 @@ def test_a_server_whose_only_model_failed_says_why_and_keeps_watching(tmp_path):
         with Client(server.grpc_address) as client:
             client.wait_until_ready("m")
             assert client.run("m", {"x": np.ones((1, 16), np.float32)})["y"][0, 0] == 3
+
+
+@pytest.mark.frameworks
+@pytest.mark.skipif(not SAVED_MODEL.exists(), reason="needs ../shared/testdata")
+def test_a_saved_model_without_its_variables_waits_for_them(tmp_path):
+    original = next(SAVED_MODEL.iterdir())
+    shutil.copytree(original, tmp_path / "m/1")
+    with driven(tmp_path) as server:
+        shutil.copytree(original, tmp_path / "m/2", ignore=shutil.ignore_patterns("variables"))
+        server.poll()
+        assert server.states("m") == {1: "READY", 2: "FAILED"}
+        assert "variables" in server.error("m", 2)
+        shutil.copytree(original / "variables", tmp_path / "m/2/variables")
+        server.poll()
+        assert server.states("m") == {1: "UNLOADED", 2: "READY"}
