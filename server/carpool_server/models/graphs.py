@@ -69,6 +69,9 @@ def _check_settings(settings: ModelSettings, graph: GraphSettings) -> None:
         )
     if settings.batching.mode in ("batch", "map"):
         raise LoadError("a pipeline has no batching.mode; set it on the models that it calls")
+    for result in settings.class_names:
+        if result not in graph.results:
+            raise LoadError(f"class_names: there is no result {result!r}")
     for name, node in graph.nodes.items():
         if node.version is not None and node.label:
             raise LoadError(f"node {name!r} has both a version and a label; give only one")

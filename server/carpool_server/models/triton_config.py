@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from carpool_server.models.triton_ensemble import as_pipeline
 from carpool_server.models.triton_support import THREAD_PARAMETERS, ignored, refusals
 from carpool_server.models.triton_text import NOT_GIVEN, parse_config
 from carpool_server.settings import Layer, SettingsError
@@ -52,6 +53,8 @@ def _settings(config: Any, folder: Path) -> _Table:
         "versions": _versions(config.version_policy),
         "warmup": _warmup(config),
     }
+    if config.HasField("ensemble_scheduling"):
+        tables = as_pipeline(config, tables)
     return {key: table for key, table in tables.items() if table}
 
 

@@ -7,7 +7,7 @@ from carpool_server.models.triton_text import set_fields
 
 _BACKENDS = {
     *("", "onnxruntime", "pytorch", "tensorflow"),
-    *("onnxruntime_onnx", "pytorch_libtorch", "tensorflow_savedmodel"),
+    *("onnxruntime_onnx", "pytorch_libtorch", "tensorflow_savedmodel", "ensemble"),
 }
 _PORT_IT = (
     "Triton's Python backend is not supported; give model.py a Carpool `Model` class, and remove "
@@ -40,6 +40,7 @@ _IGNORED = {
     "dynamic_batching.priority_queue_policy": "all priorities share one queue",
     f"{_QUEUE}.default_timeout_microseconds": "a request waits until its own deadline or timeout",
     f"{_QUEUE}.timeout_action": "a request that times out is always refused",
+    "ensemble_scheduling.max_inflight_requests": "it limits decoupled steps, and there are none",
     "input.format": "it does not change the tensor",
     "response_cache": "responses are not cached",
     **dict.fromkeys(
@@ -61,8 +62,6 @@ _PARAMETERS = {*THREAD_PARAMETERS, "TF_GRAPH_TAG", "TF_SIGNATURE_DEF"}
 
 def refusals(config: Any) -> Iterator[str]:
     """Yields each field that Carpool cannot honour and must not ignore, with the reason."""
-    if config.HasField("ensemble_scheduling"):
-        yield "ensemble_scheduling: ensembles are not supported"
     for field in ("backend", "platform"):
         if (name := getattr(config, field)) not in _BACKENDS:
             yield f"{field} {name!r:.80}: {_PORT_IT if name == 'python' else _EXPORT_IT}"

@@ -261,6 +261,7 @@ LOAD_FAULTS = {
     ),
     "result 'z' has no source": 'graph.results.z.dtype = "int8"',
     "a pipeline takes neither [inputs] nor [outputs]": "inputs.x.max_shape = [4, 1]",
+    "class_names: there is no result 'z'": 'class_names.z = ["cat"]',
     "a pipeline has no batching.mode": 'batching.mode = "map"',
 }
 
