@@ -32,7 +32,7 @@ def load(client: Client, model: str, requests: int) -> str:
     rate = guesses.size / (time.perf_counter() - started)
     # A batch of n rows is reported n times.
     mean_batch = sizes.size / np.sum(1 / sizes)
-    correct = np.mean(guesses.T == labels[picks])
+    correct = np.mean(labels[picks] == guesses.T)
     return f"{model:14}{rate:12,.0f}{mean_batch:12.1f}{costs.mean() * 1e6:18.1f}{correct:10.1%}"
 
 

@@ -25,7 +25,9 @@ def nearest_in_length(tasks: Sequence[Task]) -> list[Task]:
 def most_useful_group(tasks: Sequence[Task], max_rows: int, costs: CostModel) -> list[Task]:
     """The group that gets through the most elements a second, not counting padding."""
     first = tasks[0]
-    others = sorted(tasks[1:_LOOK_AHEAD], key=lambda task: -task.plan.width)
+    others = sorted(
+        tasks[1:_LOOK_AHEAD], key=lambda t: (t.priority < first.priority, -t.plan.width)
+    )
     longer = sorted({task.plan.width for task in others if task.plan.width > first.plan.width})
     stride = len(longer) // _LENGTHS_TRIED + 1
     best_rate, best = 0.0, [first]
@@ -47,11 +49,11 @@ def _cost(tasks: Sequence[Task], costs: CostModel) -> float:
 
 
 def _best_at_width(
-    first: Task, longest_first: Sequence[Task], width: int, max_rows: int, costs: CostModel
+    first: Task, candidates: Sequence[Task], width: int, max_rows: int, costs: CostModel
 ) -> tuple[float, list[Task]]:
     group, rows, useful = [first], first.rows, first.rows * first.plan.width
     best_rate, best_count = useful / (costs.estimate(rows, width) or 1.0), 1
-    for task in longest_first:
+    for task in candidates:
         rows += task.rows
         if rows > max_rows:
             break

@@ -217,3 +217,15 @@ def test_a_rare_length_runs_when_its_turn_comes():
     for _ in range(200):
         rig.offer(tokens=8)
     assert rare in rig.take().tasks
+
+
+def test_grouping_fills_a_batch_from_the_highest_priority_first():
+    rig = Rig(per_run, pad={"x": 0}, max_batch_size=4).teach(sizes=(1, 2, 4))
+    for _ in range(40):
+        rig.offer(tokens=32)
+    urgent = {rig.offer(tokens=tokens, priority=9) for tokens in (32, 30, 29, 31)}
+    taken = set()
+    while not taken >= urgent:
+        rig.finish(batch := rig.take())
+        taken |= set(batch.tasks)
+    assert set(batch.tasks) == urgent
