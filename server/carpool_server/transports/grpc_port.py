@@ -77,6 +77,7 @@ class GrpcPort:
         stopped = self._server.stop(grace_seconds)
         # Again and again, for a stream that was on its way in at the first time.
         while True:
+            self.health.end_watches()
             self._handlers.drain_streams()
             if self._lane:
                 self._lane.drain_streams()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
@@ -19,6 +20,7 @@ class Health(health.HealthServicer):  # type: ignore[misc]
         self._is_ready = is_ready
         self._refreshing = threading.Lock()
         self._was_ready: bool | None = None
+        self._watches: set[grpc.ServicerContext] = set()
 
     def refresh(self) -> None:
         with self._refreshing:
@@ -32,6 +34,17 @@ class Health(health.HealthServicer):  # type: ignore[misc]
     def Check(self, request: object, context: grpc.ServicerContext) -> object:
         self.refresh()
         return super().Check(request, context)
+
+    def Watch(self, request: object, context: grpc.ServicerContext, *send: object) -> object:
+        self._watches.add(context)
+        if not context.add_callback(partial(self._watches.discard, context)):
+            self._watches.discard(context)
+        return super().Watch(request, context, *send)
+
+    def end_watches(self) -> None:
+        """A watch never ends by itself, so a stopping server would wait out its whole grace."""
+        for context in self._watches.copy():
+            context.cancel()
 
 
 def add_standard_services(
