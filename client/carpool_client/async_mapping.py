@@ -13,7 +13,7 @@ import grpc
 
 from carpool_batching import AsyncParallelMap
 from carpool_client.exchange import Exchange, MapPlan, Outcome
-from carpool_client.requests import Feeds
+from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
 
 _Call: TypeAlias = asyncio.Future[Outputs]
@@ -83,8 +83,13 @@ class _Sender:
     async def prepare(self) -> None:
         self._plan = await self._make_plan()
 
+    def encode(self, feeds: Feeds) -> bytes:
+        return self._plan.encode(feeds)
+
     def submit(self, feeds: Feeds) -> _Call:
-        request = self._plan.encode(feeds)
+        return self.send(self.encode(feeds))
+
+    def send(self, request: bytes) -> _Call:
         if self.stream is None or self.stream.exchange.ended:
             self.stream = _Stream(self._run_stream, self._plan)
         return self.stream.send(request)
@@ -102,9 +107,13 @@ class AsyncMap(AsyncParallelMap[Outputs]):
         ordered: bool,
     ) -> None:
         self._sender = sender = _Sender(run_stream, make_plan)
-        super().__init__(
-            sender.submit, inputs, num_parallel_calls, ordered=ordered, init=sender.prepare
-        )
+        check_many(inputs)
+        start: Callable[[Any], _Call] = sender.submit
+        elements: Iterable[Any] | AsyncIterable[Any] = inputs
+        if not isinstance(inputs, AsyncIterable):
+            # A thread reads it ahead, and the input may reuse an array. So that thread encodes.
+            start, elements = sender.send, map(sender.encode, inputs)
+        super().__init__(start, elements, num_parallel_calls, ordered=ordered, init=sender.prepare)
 
     async def __anext__(self) -> Outputs:
         try:

@@ -14,7 +14,7 @@ import grpc
 
 from carpool_batching import ParallelMap
 from carpool_client.exchange import Exchange, MapPlan, Outcome
-from carpool_client.requests import Feeds
+from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
 
 
@@ -148,6 +148,7 @@ class Map(ParallelMap[Outputs]):
         ordered: bool,
     ) -> None:
         self._sender = _Sender(run_stream, plan)
+        check_many(inputs)
         super().__init__(self._sender.submit, inputs, num_parallel_calls, ordered=ordered)
 
     def __next__(self) -> Outputs:

@@ -59,6 +59,12 @@ class RequestEncoder:
         return b"".join(pieces)
 
 
+def check_many(inputs: object) -> None:
+    """A dict can be iterated too, and each of its keys would fail as an element."""
+    if isinstance(inputs, Mapping):
+        raise invalid("the inputs of a map are one dict, expected an iterable of dicts")
+
+
 def version_fields(version: Version) -> dict[str, Any]:
     """A label is never all digits, so "3" is version 3."""
     if isinstance(version, str):

@@ -1,6 +1,8 @@
 """Enough of protobuf's wire format to join large fields into a message with one copy."""
 
-LENGTH_DELIMITED = 2
+from functools import lru_cache
+
+_LENGTH_DELIMITED = 2
 
 
 def varint(value: int) -> bytes:
@@ -12,6 +14,7 @@ def varint(value: int) -> bytes:
     return bytes(encoded)
 
 
+@lru_cache(maxsize=1024)
 def field_start(number: int, length: int) -> bytes:
     """What goes before the `length` bytes of a string, bytes or message field."""
-    return varint(number << 3 | LENGTH_DELIMITED) + varint(length)
+    return varint(number << 3 | _LENGTH_DELIMITED) + varint(length)
