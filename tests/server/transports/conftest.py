@@ -1,0 +1,1 @@
+from support.scripted import scripted  # noqa: F401
