@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve demo test test-frameworks test-install test-perf-analyzer simulate lint generate constraints clean
+.PHONY: serve demo test test-frameworks test-install test-perf-analyzer image-test chart-test simulate lint generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -32,6 +32,20 @@ simulate: .venv/.dev
 # Triton's own load generator completes a run. It needs x86-64 Linux and micromamba.
 test-perf-analyzer: .venv/.runtime
 	scripts/perf_analyzer.sh
+
+# Builds both images and serves from each, with Docker or else buildah. BASE and BUILD_FLAGS in the
+# environment go to the build.
+image-test: .venv/.dev
+	$(BIN)/pytest -m deployment tests/deploy/test_image.py --capture=no $(ARGS)
+
+# The Helm chart and the KServe runtime, against a Kubernetes API server on loopback.
+chart-test: .venv/.dev build/kubernetes/bin/kube-apiserver
+	PATH="$(CURDIR)/build/kubernetes/bin:$$PATH" \
+		$(BIN)/pytest -m deployment tests/deploy/test_chart.py tests/deploy/test_kubernetes.py $(ARGS)
+
+build/kubernetes/bin/kube-apiserver:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/kubernetes" --override-channels \
+		--channel conda-forge kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 etcd
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
