@@ -17,7 +17,7 @@ from carpool_client.steps import Methods, Pause, Steps, T
 class Client:
     """A connection to a server, such as `Client("localhost:8500")`. Threads may share it.
 
-    Every failure is a `CarpoolError`. Timeouts are in seconds. A `version` is a number or a label.
+    A failed call raises `CarpoolError`. Timeouts are seconds. A `version` is a number or a label.
     """
 
     def __init__(self, address: str = "localhost:8500") -> None:
