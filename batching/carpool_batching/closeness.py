@@ -62,10 +62,10 @@ def _float_gap(before: Array, after: Array, allowed: float) -> Gap:
     before, after = before[finite], after[finite]
     if np.array_equal(before, after):
         return Gap(0.0)
-    sizes = np.abs(before)
+    sizes = np.maximum(np.abs(before), np.abs(after))
     # A value near zero is what is left of larger ones, and carries their error. The median says
     # how large those are, and a few huge values, such as masked logits, do not move it.
-    typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 0.0
+    typical = float(np.median(sizes[sizes > 0]))
     with np.errstate(over="ignore"):
         errors = np.abs(after - before)
         size = float((errors / (sizes + max(typical, _SMALLEST_SCALE))).max()) / allowed

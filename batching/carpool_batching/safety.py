@@ -157,7 +157,9 @@ class _Comparison:
         alone, together = self._alone[0], self._together[0]
         if any(result.metadata.reruns for result in together):
             return Verdict(Finding.CANNOT_MERGE, f"rows that run alone fail when they are {way}")
-        if not any(_has_values(output) for result in alone for output in result.values()):
+        if not any(
+            _has_values(output) for result in (*alone, *together) for output in result.values()
+        ):
             return Verdict(Finding.UNVERIFIED, f"it gives no values to compare for the {source}")
         differing = [name for name in alone[0] if self._gap(name, alone, together).size > 1]
         if differing:

@@ -36,7 +36,7 @@ _QUEUE = "dynamic_batching.default_queue_policy"
 _IGNORED = {
     "dynamic_batching.preferred_batch_size": "batches take any size up to max_batch_size",
     "dynamic_batching.preserve_ordering": "a stream always replies in order",
-    "dynamic_batching.default_priority_level": "all models have the same default priority",
+    "dynamic_batching.default_priority_level": "a request without a priority has level 2",
     "dynamic_batching.priority_queue_policy": "all priorities share one queue",
     f"{_QUEUE}.default_timeout_microseconds": "a request waits until its own deadline or timeout",
     f"{_QUEUE}.timeout_action": "a request that times out is always refused",
@@ -80,7 +80,7 @@ def ignored(config: Any) -> Iterator[tuple[str, str]]:
 
 
 def _among(config: Any, reasons: dict[str, str]) -> Iterator[tuple[str, str]]:
-    given = set()
+    given: set[str] = set()
     for path in set_fields(config):
         parts = path.split(".")
         given.update((".".join(parts[:depth]) for depth in (1, 2, 3)), [path])

@@ -1,0 +1,270 @@
+import numpy as np
+import pytest
+from onnx.helper import make_node
+from tritonclient import grpc as triton
+
+from carpool_server.models.references import references
+from carpool_server.models.triton_config import translate_config
+from carpool_server.settings import ServerSettings, SettingsError, read_model_settings
+from support.lifecycle import driven
+from support.loading import served
+from support.models import half_plus_two, save_graph, tensor
+
+TENSORS = """
+input [{ name: "x" data_type: TYPE_FP32 dims: [ 16 ] }]
+output [{ name: "y" data_type: TYPE_FP32 dims: [ 16 ] }]
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, toml=""):
+        (tmp_path / "config.pbtxt").write_bytes(text if isinstance(text, bytes) else text.encode())
+        (tmp_path / "carpool.toml").write_text(toml)
+        layer = translate_config(tmp_path / "config.pbtxt", "m")
+        file = tmp_path / "carpool.toml"
+        return read_model_settings("m", ServerSettings(), translated=layer, file=file)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "most", "shape"),
+    [
+        (TENSORS + "max_batch_size: 8 dynamic_batching {}", "batch", 8, (-1, 16)),
+        (TENSORS + "max_batch_size: 8", "off", 8, (-1, 16)),
+        (TENSORS + "max_batch_size: 0 dynamic_batching {}", "off", 256, (16,)),
+        (TENSORS, "off", 256, (16,)),
+        ('input { name: "x" dims: 16 } max_batch_size: 0', "off", 256, (16,)),
+        ('input { name: "x" dims: 16 } max_batch_size: 8', "auto", 8, (-1, 16)),
+        ('input { name: "x" dims: 16 } dynamic_batching {}', "auto", 256, None),
+    ],
+)
+def test_batch_size_and_dims(read, text, mode, most, shape):
+    settings = read(text)
+    assert (settings.batching.mode, settings.batching.max_batch_size) == (mode, most)
+    assert settings.inputs["x"].shape == shape
+
+
+def test_dynamic_batching(read):
+    assert read("max_batch_size: 8 dynamic_batching {}").batching.batch_timeout_ms is None
+    batching = read("""
+        max_batch_size: 8
+        dynamic_batching {
+          preferred_batch_size: [ 4, 8 ]
+          max_queue_delay_microseconds: 100
+          default_queue_policy { max_queue_size: 10 }
+        }""").batching
+    assert (batching.batch_timeout_ms, batching.max_queued_rows) == (0.1, 80)
+    assert batching.allowed_batch_sizes == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("BOOL", "bool"), ("UINT8", "uint8"), ("FP16", "float16"), ("BF16", "bfloat16")],
+)
+def test_data_types(read, name, dtype):
+    assert read(f'input {{ name: "x" data_type: TYPE_{name} }}').inputs["x"].dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("groups", "devices", "instances"),
+    [
+        ("{ count: 2 kind: KIND_CPU }", ("cpu",), 2),
+        ("{ count: 3 }", ("cpu",), 3),
+        ("{ kind: KIND_GPU }", ("cuda:0",), None),
+        ("{ count: 2 kind: KIND_GPU gpus: [ 0, 1 ] }", ("cuda:0", "cuda:1"), 2),
+        ("{ count: 1 kind: KIND_CPU }, { count: 2 kind: KIND_CPU }", ("cpu",), 3),
+        ("{ count: 1 kind: KIND_CPU }, { kind: KIND_GPU passive: true }", ("cpu",), 1),
+    ],
+)
+def test_instance_groups(read, groups, devices, instances):
+    execution = read(f"instance_group [ {groups} ]").execution
+    assert (execution.devices, execution.instances) == (devices, instances)
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [
+        ("latest { num_versions: 2 }", {"latest": 2}),
+        ("all {}", {"all": True}),
+        ("specific { versions: [ 1, 3 ] }", {"specific": (1, 3)}),
+    ],
+)
+def test_version_policy(read, policy, expected):
+    versions = read(f"version_policy: {{ {policy} }}").versions
+    assert versions.model_dump(exclude_unset=True) == expected
+
+
+def parameter(key, value):
+    return f'parameters {{ key: "{key}" value: {{ string_value: "{value}" }} }}\n'
+
+
+def test_parameters(read, caplog):
+    given = {"TF_NUM_INTRA_THREADS": 3, "TF_GRAPH_TAG": "gpu", "TF_SIGNATURE_DEF": "embed"}
+    execution = read("".join(parameter(*each) for each in given.items())).execution
+    assert (execution.intra_op_threads, execution.tags, execution.signature) == (
+        3,
+        ("gpu",),
+        "embed",
+    )
+    assert not caplog.records
+
+
+def test_carpool_toml_overrides_it(read):
+    text = 'max_batch_size: 8 output { name: "y" dims: 1 reshape {} } dynamic_batching {}'
+    settings = read(text, 'batching.mode = "auto"\noutputs.y.shape = [-1, 5]')
+    assert (settings.batching.mode, settings.batching.max_batch_size) == ("auto", 8)
+    assert (settings.outputs["y"].shape, settings.outputs["y"].reshape) == ((-1, 5), None)
+
+
+def test_each_ignored_field_gets_one_warning(read, caplog):
+    read(f"""
+        name: "other"
+        max_batch_size: 8
+        input [{{ name: "a" format: FORMAT_NCHW }}, {{ name: "b" format: FORMAT_NHWC }}]
+        dynamic_batching {{ preferred_batch_size: [ 2, 4 ] preserve_ordering: false }}
+        optimization {{ cuda {{ graphs: true busy_wait_events: true }} }}
+        response_cache {{ enable: false }}
+        instance_group [{{ count: 1 gpus: 0 }}, {{ count: 2 gpus: 1 }}]
+        {parameter("session.a.b.c", 1)}
+    """)
+    assert sorted(record.getMessage().split("'")[1] for record in caplog.records) == [
+        *("dynamic_batching.preferred_batch_size", "input.format", "instance_group.count", "name"),
+        *("optimization.cuda", "parameters.session.a.b.c"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("sequence_batching {}", "sequence_batching"),
+        ("model_transaction_policy { decoupled: true }", "decoupled"),
+        ('platform: "tensorrt_plan"', "tensorrt_plan"),
+        ('backend: "python"', "Python backend"),
+        ('backend: "pytorch" runtime: "model.py"', "Python backend"),
+        ('backend: "vllm"', "vllm"),
+        ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch"),
+        ('batch_input { target_name: "n" }', "batch_input"),
+        ('output { name: "x" is_shape_tensor: true }', "is_shape_tensor"),
+        ('model_repository_agents { agents { name: "checksum" } }', "agents"),
+        ('model_operations { op_library_filename: "ops.so" }', "model_operations"),
+    ],
+)
+def test_what_would_change_answers_refuses_the_model_by_name(read, text, named):
+    with pytest.raises(SettingsError, match=f"model 'm' cannot be served: .*{named}"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\nmax_batch_sise: 8", '2:1 .* no field named "max_batch_sise"'),
+        ("max_batch_size: 8 max_batch_size: 9", "multiple"),
+        ("max_batch_size: -1", "at least 0"),
+        ("input {", "not a valid Triton configuration"),
+        ('input [{ name: "x" }, { name: "x" }]', "a name of its own"),
+        ('input { name: "x" data_type: 99 }', "no data_type 99"),
+        ('input { name: "x" dims: 2 reshape { shape: 3 } }', "as many elements"),
+        ('output { name: "y" label_filename: "gone.txt" }', "gone.txt: cannot be read"),
+        ('output { name: "y" label_filename: "a\\0" }', "null"),
+        ('default_model_filename: "../../other/1/model.py"', "name of a file"),
+        ("instance_group { count: -1 }", "instances"),
+        ('name: "\\xff"', "not a valid Triton configuration"),
+        (parameter("intra_op_thread_count", "many"), "a number of threads"),
+        ("name: 'm'".encode("utf-16"), "save it as UTF-8"),
+        ("#" * 5_000_000, "at most 4 MiB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_faulty_file_names_its_cause(read, text, cause):
+    with pytest.raises(SettingsError, match=cause):
+        read(text)
+
+
+def test_a_file_as_windows_saves_it(read):
+    text = f"# Größe\nmax_batch_size: 8{TENSORS}"
+    assert read(text.replace("\n", "\r\n").encode("utf-8-sig")) == read(text)
+
+
+CLASSIFIER = """
+name: "m"
+platform: "onnxruntime_onnx"
+max_batch_size: 2
+default_model_filename: "best.onnx"
+input [ { name: "x", data_type: TYPE_FP32, dims: [ 1 ], reshape: { shape: [ ] } } ]
+output [
+  {
+    name: "scores"
+    data_type: TYPE_FP32
+    dims: [ 2 ]
+    reshape { shape: [ 2, 1 ] }
+    label_filename: "labels.txt"
+  }
+]
+dynamic_batching { max_queue_delay_microseconds: 60000000 }
+model_warmup [
+  {
+    name: "real"
+    batch_size: 2
+    inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 input_data_file: "one" } }
+  }
+]
+"""
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    """scores = [x, -x], beside an output without rows and a model that is not the one meant."""
+    folder = tmp_path / "m"
+    save_graph(
+        folder / "1" / "best.onnx",
+        [
+            make_node("Unsqueeze", ["x", "axes"], ["column"]),
+            make_node("Mul", ["column", "signs"], ["scores"]),
+            make_node("ReduceSum", ["x"], ["loss"], keepdims=0),
+        ],
+        [tensor("x", "float32", (None,))],
+        [tensor("scores", "float32", (None, 2, 1)), tensor("loss", "float32", ())],
+        {"axes": [1, 2], "signs": np.float32([[1], [-1]])},
+    )
+    half_plus_two(folder / "1" / "model.onnx")
+    (folder / "warmup").mkdir()
+    np.float32([3]).tofile(folder / "warmup" / "one")
+    (folder / "labels.txt").write_bytes(b"plus\r\nminus\r\n")
+    (folder / "config.pbtxt").write_text(CLASSIFIER)
+    return folder
+
+
+def test_a_triton_repository_serves_its_clients(classifier):
+    with served(classifier) as m, triton.InferenceServerClient(m.server.grpc_address) as client:
+        outcomes = m.run_all([{"x": [[1]]}, {"x": [[2]]}])
+        assert [{n: x.tolist() for n, x in out.items()} for out in outcomes] == [
+            {"scores": [[1, -1]]},
+            {"scores": [[2, -2]]},
+        ]
+        assert outcomes[0].metadata.batch_size == 2
+        x = triton.InferInput("x", [2, 1], "FP32").set_data_from_numpy(np.float32([[5], [-7]]))
+        top = client.infer("m", [x], outputs=[triton.InferRequestedOutput("scores", class_count=1)])
+        assert [row[0].split(b":")[2] for row in top.as_numpy("scores")] == [b"plus", b"minus"]
+
+
+def test_a_warmup_sample_that_does_not_fit_fails_the_load(classifier):
+    np.float32([1, 2, 3]).tofile(classifier / "warmup" / "one")
+    with served(classifier) as m:
+        assert "has 3 values, which do not fill [2, 1]" in m.error
+
+
+def test_the_files_that_it_names_are_fetched_with_it(classifier):
+    assert references(classifier / "config.pbtxt") == {"labels.txt", "warmup/one"}
+
+
+def test_a_change_to_the_named_file_is_noticed_among_others(tmp_path):
+    for name, scale in (("a", 1), ("b", 2)):
+        half_plus_two(tmp_path / "m" / "1" / f"{name}.onnx", scale=scale)
+    (tmp_path / "m" / "config.pbtxt").write_text('default_model_filename: "b.onnx"')
+    with driven(tmp_path) as server:
+        assert server.answer("m") == 2
+        half_plus_two(tmp_path / "m" / "1" / "b.onnx", scale=3)
+        server.poll()
+        assert server.answer("m") == 3
