@@ -9,7 +9,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic, time
 from typing import NamedTuple, TypeAlias
 
 from carpool_batching import Code, Result, ScheduledSession, Scheduler, SessionClosed, SessionError
@@ -18,6 +18,8 @@ from carpool_batching.task import Outcome, Plan, Task
 from carpool_server.models.registry import Registry
 from carpool_server.models.served import ServedVersion
 from carpool_server.observability.meters import RequestMeter, RequestMeters
+from carpool_server.observability.request_ids import RequestId, shown_id
+from carpool_server.observability.slowest import SlowRequest
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class Route(NamedTuple):
     session: ScheduledSession
     plan: Plan
     meter: RequestMeter
+    api: str
 
 
 # Called once, on any thread, with the outcome and the version that gave it. It must not block.
@@ -52,22 +55,32 @@ OnDone: TypeAlias = Callable[[Outcome, ServedVersion], object]
 
 
 class Request(Task):
-    __slots__ = ("on_done", "route", "started")
+    __slots__ = ("id", "on_done", "route", "started")
 
+    id: RequestId
     on_done: OnDone
     route: Route
     started: float
 
     def complete(self, outcome: Outcome) -> None:
-        version, _, _, meter = self.route
+        version, _, _, meter, api = self.route
+        meters, seconds = version.meters, monotonic() - self.started
         if isinstance(outcome, Result):
-            meter.latency.observe(monotonic() - self.started)
-            version.meters.queue_seconds.observe(outcome.metadata.queue_seconds)
+            meter.latency.observe(seconds)
+            meters.queue_seconds.observe(outcome.metadata.queue_seconds)
         else:
-            meter.failed(outcome.code, monotonic() - self.started)
-            if outcome.code is Code.INTERNAL:
-                _log_failure(version, outcome)
+            meter.failed(outcome.code, seconds)
+            _log_failure(api, self.id, outcome, version)
+        if seconds > meters.slowest.bar:
+            meters.slowest.add(self._as_slow(outcome, seconds))
         self.on_done(outcome, version)
+
+    def _as_slow(self, outcome: Outcome, seconds: float) -> SlowRequest:
+        status, run = (
+            ("OK", outcome.metadata) if isinstance(outcome, Result) else (outcome.code.name, None)
+        )
+        api, layout = self.route.api, self.plan.layout
+        return SlowRequest(seconds, time(), shown_id(self.id), api, layout, status, run)
 
 
 class Gateway:
@@ -81,11 +94,17 @@ class Gateway:
         registry.on_change(self._forget_routes)
 
     def submit(
-        self, header: Header, buffers: Sequence[Buffer], deadline: float, on_done: OnDone
+        self,
+        header: Header,
+        buffers: Sequence[Buffer],
+        deadline: float,
+        on_done: OnDone,
+        request_id: RequestId = "",
     ) -> Request:
         """Either raises `SessionError`, or calls `on_done` exactly once. It never blocks.
 
-        `buffers` must have the lengths that the header's layout gives.
+        `buffers` must have the lengths that the header's layout gives. `request_id` is the
+        caller's name for the request, for the log and the record of the slowest.
         """
         try:
             if self.draining:
@@ -94,6 +113,7 @@ class Gateway:
             while True:
                 request = Request(route.plan, buffers, deadline, header.priority)
                 request.route, request.on_done, request.started = route, on_done, monotonic()
+                request.id = request_id
                 try:
                     route.session.enqueue(request)
                     return request
@@ -103,11 +123,16 @@ class Gateway:
                     if route.session is closed.session:
                         raise
         except SessionError as error:
-            self.count_refusal(header.api, error, header.model, header.version, header.label)
+            api, model, _, version, label, *_ = header
+            self.count_refusal(api, error, model, version, label, request_id=request_id)
             raise
 
     async def run(
-        self, header: Header, buffers: Sequence[Buffer], deadline: float = math.inf
+        self,
+        header: Header,
+        buffers: Sequence[Buffer],
+        deadline: float = math.inf,
+        request_id: RequestId = "",
     ) -> tuple[Result, ServedVersion]:
         """`submit` for a coroutine. Cancelling it cancels the request."""
         loop = asyncio.get_running_loop()
@@ -121,7 +146,7 @@ class Gateway:
             with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody is waiting.
                 loop.call_soon_threadsafe(settle, outcome, version)
 
-        request = self.submit(header, buffers, deadline, on_done)
+        request = self.submit(header, buffers, deadline, on_done, request_id)
         self.wake()
         try:
             async with asyncio.timeout(deadline - monotonic() if deadline < math.inf else None):
@@ -142,13 +167,16 @@ class Gateway:
         model: str = "",
         version: int | None = None,
         label: str = "",
+        *,
+        request_id: RequestId = "",
     ) -> None:
         """Counts a request that a protocol turns away before `submit`, which counts its own."""
-        meters = self.unrouted
+        served = None
         if model in self.registry.entries:
             with contextlib.suppress(SessionError):
-                meters = self.registry.resolve(model, version, label).meters.requests
-        meters[api].failed(error.code)
+                served = self.registry.resolve(model, version, label)
+        (served.meters.requests if served else self.unrouted)[api].failed(error.code)
+        _log_failure(api, request_id, error, served)
 
     def _route(self, header: Header) -> Route:
         # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
@@ -156,7 +184,7 @@ class Gateway:
         version = self.registry.resolve(header.model, header.version, header.label)
         session = version.signature(header.signature).session
         plan = session.prepare(header.layout, header.fetches, header.targets)
-        route = Route(version, session, plan, version.meters.requests[header.api])
+        route = Route(version, session, plan, version.meters.requests[header.api], header.api)
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         if not header.targets:  # Only the model can tell whether they are real, or any size at all.
@@ -167,12 +195,31 @@ class Gateway:
         self._routes = {}
 
 
-def _log_failure(version: ServedVersion, error: SessionError) -> None:
-    """Logs a version's first failures, then ever fewer, so that callers cannot flood the log."""
-    count = sum(meter.failures[Code.INTERNAL] for meter in list(version.meters.requests.values()))
-    if count.bit_count() == 1:
+def _log_failure(
+    api: str, request_id: RequestId, error: SessionError, version: ServedVersion | None
+) -> None:
+    """Warns of a model's first faults, then of ever fewer, so that callers cannot flood the log.
+
+    Every other failure is logged for debugging alone.
+    """
+    faults = 0
+    if version and error.code is Code.INTERNAL:
+        meters = list(version.meters.requests.values())
+        faults = sum(meter.failures[Code.INTERNAL] for meter in meters)
+    warn = faults.bit_count() == 1
+    if not (warn or logger.isEnabledFor(logging.DEBUG)):
+        return
+    fields: dict[str, object] = {"api": api, "status": error.code.name}
+    if version:
+        fields |= {"model": version.name, "version": version.number}
+    if request_id:
+        fields["request_id"] = shown_id(request_id)
+    if version and warn:
         logger.warning(
             "Model %s version %d failed (%d so far): %.500r",
-            *(version.name, version.number, count, error.message),
+            *(version.name, version.number, faults, error.message),
             exc_info=error.__cause__,
+            extra=fields,
         )
+    else:
+        logger.debug("A request failed: %.500r", error.message, extra=fields)

@@ -15,7 +15,9 @@ from carpool_server.models.registry import Registry
 from carpool_server.models.sources import Source
 from carpool_server.observability.health import Health
 from carpool_server.observability.metrics import ServerCollector
+from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.routes import operator_routes
+from carpool_server.observability.status import Status
 from carpool_server.protocols import kserve, native, tf_serving
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
@@ -64,7 +66,10 @@ class Server:
             hooks=hooks,
             config_file=config_file,
         )
+        self.monitor = Monitor(self.registry, self.scheduler, self.gateway.unrouted)
+        self.status = Status(self.registry, self.scheduler, self.health, self.monitor)
         self.metrics = CollectorRegistry()
+        self.metrics.register(self.monitor.stalls)
         self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
         ProcessCollector(namespace="carpool", registry=self.metrics)
         if settings.triton.metrics:
@@ -81,7 +86,7 @@ class Server:
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
         return [
-            Endpoints(http=operator_routes(self.health, self.metrics)),
+            Endpoints(http=operator_routes(self.health, self.metrics, self.status)),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
             self.tf_serving_endpoints(),
@@ -122,12 +127,14 @@ class Server:
                 endpoints,
                 max_request_bytes=settings.max_request_bytes,
                 after_turn=self.scheduler.wake,
+                turn_took=self.monitor.stalls.on_lane_turn,
                 is_ready=self.health.is_ready,
                 listening=self._listening,
             )
         except BaseException:
             self._stop_http()
             raise
+        self.monitor.start()
         self._grpc.start()
         self.health.lane_stalled_seconds = self._grpc.stalled_seconds
         self._grpc.health.refresh()
@@ -144,6 +151,7 @@ class Server:
         http.start()
         self._grpc.stop(self.settings.shutdown_grace_s)
         http.join()
+        self.monitor.stop()
         if not self.manager.close(_UNLOAD_SECONDS):
             # The lane stays open: a reply after it has closed would abort the process.
             logger.error("A model is still running, and is abandoned")

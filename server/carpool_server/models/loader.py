@@ -62,6 +62,7 @@ def load_version(
         instances=instances.limit,
         isolated=bool(workers),
         restarts=lambda: sum(worker.restarts for worker in workers),
+        worker_pids=lambda: [pid for worker in workers if (pid := worker.pid)],
         release=copies.close,
     )
 

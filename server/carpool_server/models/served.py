@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from carpool_batching import InvalidInput, ScheduledSession, SessionSpec, Verdict
+from carpool_batching import InvalidInput, QueuedSession, ScheduledSession, SessionSpec, Verdict
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.observability.meters import VersionMeters
 from carpool_server.settings import ModelSettings
@@ -41,6 +41,7 @@ class ServedVersion:
     """Whether it runs in worker processes."""
     restarts: Callable[[], int] = lambda: 0
     """How many of its worker processes have been replaced."""
+    worker_pids: Callable[[], list[int]] = list
     release: Callable[[], None] = lambda: None
     """Frees what closing the signatures does not."""
 
@@ -57,6 +58,10 @@ class ServedVersion:
             choices = ", ".join(map(repr, self.signatures))
             raise UnknownSignature(f"model {self.name!r} {problem}; choose from {choices}")
         return found
+
+    def queued_rows(self) -> int:
+        sessions = [signature.session for signature in self.signatures.values()]
+        return sum(s.queued_rows() for s in sessions if isinstance(s, QueuedSession))
 
     def abort(self) -> None:
         """Fails the requests that have not started to run."""

@@ -1,7 +1,10 @@
 """A histogram whose observations cost one list append, since each request makes several."""
 
+import operator
 import threading
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +21,29 @@ class Snapshot(NamedTuple):
     @property
     def total(self) -> int:
         return sum(self.counts)
+
+    def plus(self, other: "Snapshot") -> "Snapshot":
+        counts = list(map(operator.add, self.counts, other.counts))
+        return Snapshot(self.bounds, counts, self.sum + other.sum)
+
+    def minus(self, earlier: "Snapshot") -> "Snapshot":
+        counts = list(map(operator.sub, self.counts, earlier.counts))
+        return Snapshot(self.bounds, counts, self.sum - earlier.sum)
+
+    def coarser(self, every: int) -> "Snapshot":
+        """Joins each `every` buckets into one. It must divide the number of bounds."""
+        counts = [sum(self.counts[i : i + every]) for i in range(0, len(self.counts), every)]
+        return Snapshot(self.bounds[every - 1 :: every], counts, self.sum)
+
+    def quantile(self, share: float) -> float:
+        """As Prometheus estimates it, and so never past the last bound. It must not be empty."""
+        below = [0, *accumulate(self.counts)]
+        rank = share * below[-1]
+        bucket = bisect_left(below, rank) - 1
+        if bucket == len(self.bounds):
+            return self.bounds[-1]
+        low, high = self.bounds[bucket - 1] if bucket else 0.0, self.bounds[bucket]
+        return low + (high - low) * (rank - below[bucket]) / self.counts[bucket]
 
 
 class Histogram:

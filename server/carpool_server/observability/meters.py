@@ -2,13 +2,22 @@
 
 import threading
 from collections import Counter
+from itertools import pairwise
 
 from carpool_batching import CloseReason, Code, Drop, Observer, RunReport
 from carpool_server.observability.histogram import Histogram
+from carpool_server.observability.slowest import SlowestRequests
 
 SECONDS_BOUNDS = (
     *(50e-6, 100e-6, 250e-6, 500e-6, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
     *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
+)
+# The status page gives percentiles as plain numbers, so latency is counted finer than exported.
+LATENCY_SPLITS = 10
+_LATENCY_BOUNDS = tuple(
+    high - (high - low) * step / LATENCY_SPLITS
+    for low, high in pairwise((0.0, *SECONDS_BOUNDS))
+    for step in reversed(range(LATENCY_SPLITS))
 )
 ROWS_BOUNDS = tuple(float(2**power) for power in range(11))
 
@@ -17,7 +26,7 @@ class RequestMeter:
     """The requests that came through one API, such as `Run`."""
 
     def __init__(self) -> None:
-        self.latency = Histogram(SECONDS_BOUNDS)
+        self.latency = Histogram(_LATENCY_BOUNDS)
         """Of those that succeeded."""
         self.failures: Counter[Code] = Counter()
         self.failed_seconds = 0.0
@@ -35,10 +44,14 @@ class RequestMeters(dict[str, RequestMeter]):
     def __missing__(self, api: str) -> RequestMeter:
         return self.setdefault(api, RequestMeter())
 
+    def failures(self) -> int:
+        return sum(sum(dict(meter.failures).values()) for meter in list(self.values()))
+
 
 class VersionMeters(Observer):
     def __init__(self) -> None:
         self.requests = RequestMeters()
+        self.slowest = SlowestRequests()
         self.queue_seconds = Histogram(SECONDS_BOUNDS)
         self.compute_seconds = Histogram(SECONDS_BOUNDS)
         self.batch_size = Histogram(ROWS_BOUNDS)

@@ -3,19 +3,22 @@
 Labels hold only the names of loaded models and our own words, never a caller's text.
 """
 
+import contextlib
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
+from pathlib import Path
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from carpool_batching import QueuedSession, Scheduler
+from carpool_batching import Scheduler
 from carpool_server.models.registry import Registry
 from carpool_server.models.served import ServedVersion
 from carpool_server.observability.histogram import Snapshot
-from carpool_server.observability.meters import RequestMeter, RequestMeters
+from carpool_server.observability.meters import LATENCY_SPLITS, RequestMeter, RequestMeters
 
 _VERSION = ["model", "version"]
 
@@ -47,7 +50,7 @@ class ServerCollector(Collector):
         yield from self._requests(versions)
         yield from _runs(versions)
         yield from _reasons(versions)
-        yield from _queues(versions)
+        yield from _gauges(versions)
         yield from self._pools()
         yield self._states()
 
@@ -70,7 +73,7 @@ class ServerCollector(Collector):
         )
         for labels, meter in meters:
             if labels[0]:
-                snapshot = meter.latency.snapshot()
+                snapshot = meter.latency.snapshot().coarser(LATENCY_SPLITS)
                 requests.add_metric([*labels, "OK"], snapshot.total)
                 add_histogram(latency, labels, snapshot)
             for code, count in dict(meter.failures).items():
@@ -138,13 +141,24 @@ def _reasons(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
     yield from (batches, drops)
 
 
-def _queues(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
+def _gauges(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
     queued = GaugeMetricFamily("carpool_queued_rows", "Rows waiting to run.", labels=_VERSION)
+    memory = GaugeMetricFamily(
+        "carpool_worker_resident_memory_bytes",
+        "Resident memory of a version's worker processes.",
+        labels=_VERSION,
+    )
     for version in versions:
-        sessions = [signature.session for signature in version.signatures.values()]
-        rows = sum(s.queued_rows() for s in sessions if isinstance(s, QueuedSession))
-        queued.add_metric(_labels(version), rows)
-    yield queued
+        queued.add_metric(_labels(version), version.queued_rows())
+        if resident := sum(map(_resident_bytes, version.worker_pids())):
+            memory.add_metric(_labels(version), resident)
+    yield from (queued, memory)
+
+
+def _resident_bytes(pid: int) -> int:
+    with contextlib.suppress(OSError):  # It has just ended, or this is not Linux.
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return 0
 
 
 def _labels(version: ServedVersion) -> list[str]:

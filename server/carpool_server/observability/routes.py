@@ -7,12 +7,18 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from carpool_server.observability.health import Health
+from carpool_server.observability.status import Status
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
+_AS_IT_IS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
-def operator_routes(health: Health, metrics: CollectorRegistry) -> list[web.RouteDef]:
+
+def operator_routes(
+    health: Health, metrics: CollectorRegistry, status: Status
+) -> list[web.RouteDef]:
     return [
+        web.get("/status.json", _status_json(status)),
         web.get("/metrics", metrics_page(metrics)),
         web.get("/v2/health/live", _probe(health.why_not_live)),
         web.get("/v2/health/ready", _probe(health.why_not_ready)),
@@ -26,6 +32,15 @@ def metrics_page(metrics: CollectorRegistry) -> Handler:
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return page
+
+
+def _status_json(status: Status) -> Handler:
+    async def document(request: web.Request) -> web.Response:
+        detailed = set(request.query.getall("details")) if "details" in request.query else None
+        text = await asyncio.to_thread(status.document, detailed)
+        return web.Response(text=text, content_type="application/json", headers=_AS_IT_IS)
+
+    return document
 
 
 def _probe(why_not: Callable[[], str | None]) -> Handler:

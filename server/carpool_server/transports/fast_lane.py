@@ -65,12 +65,17 @@ class FastLane:
     """Make it before the server starts. Every event's tag is the function that handles it."""
 
     def __init__(
-        self, server: grpc.Server, endpoints: Endpoints, after_turn: Callable[[], None]
+        self,
+        server: grpc.Server,
+        endpoints: Endpoints,
+        after_turn: Callable[[], None],
+        turn_took: Callable[[float], None],
     ) -> None:
         self._core = server._state.server  # type: ignore[attr-defined]
         self._queue = cygrpc.CompletionQueue()
         self._core.register_completion_queue(self._queue)
         self._after_turn = after_turn
+        self._turn_took = turn_took
         self._acceptors = [self._unary_acceptor(*item) for item in endpoints.hot.items()]
         self._acceptors += [self._stream_acceptor(*item) for item in endpoints.streams.items()]
         self._thread = threading.Thread(target=self._serve, name="carpool-lane", daemon=True)
@@ -130,6 +135,7 @@ class FastLane:
             self._after_turn()
             self._watch_slow_calls(began - _WATCH_AFTER_SECONDS)
             self._turn_began = math.inf
+        self._turn_took(monotonic() - began)
         return False
 
     def _watch_slow_calls(self, arrived_before: float) -> None:

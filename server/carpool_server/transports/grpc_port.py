@@ -22,7 +22,10 @@ _MAX_PENDING_CALLS = 100_000
 
 
 class GrpcPort:
-    """`after_turn` is called after each burst of requests has been handed to its handlers."""
+    """`after_turn` is called after each burst of requests has been handed to its handlers.
+
+    `turn_took` is told the seconds of each of the lane's turns.
+    """
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class GrpcPort:
         *,
         max_request_bytes: int,
         after_turn: Callable[[], None],
+        turn_took: Callable[[float], None],
         is_ready: Callable[[], bool],
         listening: Listening | None = None,
     ) -> None:
@@ -44,7 +48,7 @@ class GrpcPort:
         self._server = grpc.server(self._threads, options=list(options.items()))
         self._lane = None
         if fast_lane.is_supported(self._server):
-            self._lane = fast_lane.FastLane(self._server, endpoints, after_turn)
+            self._lane = fast_lane.FastLane(self._server, endpoints, after_turn, turn_took)
         else:
             logger.warning(
                 "grpcio %s lacks the calls that the fast lane needs, so small requests will be "

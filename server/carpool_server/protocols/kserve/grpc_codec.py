@@ -58,21 +58,21 @@ class InferDecoder:
         self.decode = TemplateCache(self._parse, data_field, InferRequest.ID_FIELD_NUMBER).decode
 
     def _parse(self, payload: bytes) -> Decoded[Inference]:
-        to = Target("")
+        to, request_id = Target(""), ""
         try:
             request = wire.parse(InferRequest, payload)
-            to = target(request.model_name, request.model_version)
+            to, request_id = target(request.model_name, request.model_version), request.id
             if len(request.inputs) + len(request.outputs) > _MAX_TENSORS:
                 raise InvalidInput(f"the request has more than {_MAX_TENSORS} inputs and outputs")
             layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes))
             outputs = [(output.name, _plain(output.parameters)) for output in request.outputs]
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
         except SessionError as error:
-            self._gateway.count_refusal(self._api, error, *to)
+            self._gateway.count_refusal(self._api, error, *to, request_id=request_id)
             raise
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
             inference = inference._replace(typed_reply=True)
-        return inference, buffers, request.id.encode()
+        return inference, buffers, request_id.encode()
 
 
 def encode_response(

@@ -63,10 +63,9 @@ def _infer_handler(gateway: Gateway, settings: ServerSettings, api: str) -> Unar
         inference, buffers, request_id = decode(payload)
         header, timeout, _, _ = inference
         deadline = inference.deadline(call.deadline) if timeout else call.deadline
+        answer = partial(_answer, call, inference, request_id)
         try:
-            return gateway.submit(
-                header, buffers, deadline, partial(_answer, call, inference, request_id)
-            )
+            return gateway.submit(header, buffers, deadline, answer, request_id)
         except SessionError as error:
             raise for_grpc(error, bool(timeout)) from None
 

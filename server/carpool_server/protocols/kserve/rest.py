@@ -12,6 +12,7 @@ from aiohttp import web
 from carpool_batching import Code, SessionError
 from carpool_server.gateway import Gateway
 from carpool_server.models.registry import NotLoaded
+from carpool_server.observability.request_ids import HTTP_HEADER
 from carpool_server.protocols.json_body import json_response, off_loop, parse_object, read_body
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
@@ -59,14 +60,15 @@ class RestService:
         return [web.route(method, path, _with_errors(handler)) for method, path, handler in routes]
 
     async def _infer(self, request: web.Request) -> web.Response:
-        to = _named(request)
+        to, request_id = _named(request), request.headers.get(HTTP_HEADER, "")
         try:
             decoded = await self._decode(to, request)
         except SessionError as error:
-            self._gateway.count_refusal(json_codec.API, error, *to)
+            self._gateway.count_refusal(json_codec.API, error, *to, request_id=request_id)
             raise
         header, deadline = decoded.inference.header, decoded.inference.deadline(math.inf)
-        result, version = await self._gateway.run(header, decoded.buffers, deadline)
+        request_id = decoded.id or request_id
+        result, version = await self._gateway.run(header, decoded.buffers, deadline, request_id)
         size = sum(map(len, result.buffers))
         pieces = await off_loop(size, json_codec.encode, decoded, result, version)
         body = await off_loop(size, b"".join, pieces)

@@ -39,7 +39,9 @@ class RunDecoder:
             _check_size(request, len(payload), self._max_request_bytes)
             layout, buffers = arrange([_read(tensor) for tensor in request.feeds])
         except SessionError as error:
-            self._gateway.count_refusal(self._api, error, request.model, version, request.label)
+            self._gateway.count_refusal(
+                self._api, error, request.model, version, request.label, request_id=request.id
+            )
             raise
         header = Header(
             self._api,

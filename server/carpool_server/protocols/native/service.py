@@ -36,7 +36,8 @@ def _handler(gateway: Gateway, api: str, max_request_bytes: int) -> UnaryHandler
 
     def run(call: Call, payload: bytes) -> CancellationToken:
         header, buffers, request_id = decode(payload)
-        return gateway.submit(header, buffers, call.deadline, partial(_answer, call, request_id))
+        answer = partial(_answer, call, request_id)
+        return gateway.submit(header, buffers, call.deadline, answer, request_id)
 
     return run
 

@@ -46,9 +46,10 @@ class Front:
         self.check_method(version, signature, method.name)
         return method.fetches(version.signature(signature).spec)
 
-    def refused(self, header: Header, error: SessionError) -> SessionError:
+    def refused(self, header: Header, error: SessionError, request_id: str = "") -> SessionError:
         """Counts a request that never reached the gateway, and returns what its caller is told."""
-        self.gateway.count_refusal(header.api, error, header.model, header.version, header.label)
+        to = (header.model, header.version, header.label)
+        self.gateway.count_refusal(header.api, error, *to, request_id=request_id)
         return self.failed(header, error, submitted=False)
 
     def failed(self, header: Header, error: SessionError, submitted: bool = True) -> SessionError:

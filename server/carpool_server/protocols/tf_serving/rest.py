@@ -14,6 +14,7 @@ from carpool_batching import InvalidInput, Result, SessionError
 from carpool_batching.layout import Buffer, flatten
 from carpool_server.gateway import Header
 from carpool_server.models.registry import ModelEntry
+from carpool_server.observability.request_ids import HTTP_HEADER
 from carpool_server.protocols.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
@@ -24,8 +25,8 @@ from carpool_server.protocols.tf_serving.tensors import check_decoded_size
 from carpool_server.transports.errors import for_the_caller
 
 _PATH = re.compile(
-    r"/v1/models(?:/(?P<model>[^/:]+)"
-    r"(?:/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/:]+))?"
+    r"/v1/models(?:/(?P<model>[^/:]+?)"
+    r"(?:/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/:]+?))?"
     r"(?:(?::|%3A)(?P<verb>predict|classify|regress)|/(?P<metadata>metadata))?)?",
     re.IGNORECASE | re.ASCII,
 )
@@ -91,7 +92,7 @@ class _Rest:
         return json_response(reply)
 
     async def _infer(self, header: Header, request: web.Request) -> web.Response:
-        started = monotonic()
+        started, request_id = monotonic(), request.headers.get(HTTP_HEADER, "")
         try:
             self._front.resolve(header)  # A body for no model is not worth parsing.
             body = await read_body(request)
@@ -100,11 +101,11 @@ class _Rest:
             read = self._read_predict if header.api == "predict" else self._read_examples
             header, buffers, reply = await off_loop(len(body), read, header, given)
         except SessionError as error:
-            raise self._front.refused(header, error) from None
+            raise self._front.refused(header, error, request_id) from None
         del body, given  # They are many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
-            result, _ = await self._front.gateway.run(header, buffers, deadline)
+            result, _ = await self._front.gateway.run(header, buffers, deadline, request_id)
             size = sum(map(len, result.buffers))
             text = await off_loop(size, lambda: dumps(reply(result)))
         except SessionError as error:
