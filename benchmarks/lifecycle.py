@@ -33,6 +33,7 @@ BIG_ROWS = 160_000  # 10 MB of float32.
 CALLERS = 8
 EARLY_SWAPS = 5
 FEW_MODELS = 5
+EVENING_OUT_CALLS = 1000
 IDLE_SECONDS = 10
 
 
@@ -170,12 +171,18 @@ def measure_many(repository: Path, count: int) -> tuple[float, int]:
             if server.client.run(f"m{index}", {"ids": np.array([3])})["y"][0, 0] != index + 3:
                 sys.exit(f"model m{index} gave a wrong answer")
         answered = time.monotonic() - started
-        threads, resident = server.status("Threads"), server.status("VmRSS") / 1024
         cpu = server.cpu_seconds()
+        # Pools start their threads when first needed, so every server gets the same traffic.
+        for _ in range(EVENING_OUT_CALLS):
+            server.client.describe("m0")
+            server.client.run("m0", {"ids": np.array([3])})
+        idle_from = server.cpu_seconds()
         time.sleep(IDLE_SECONDS)
-        idle = (server.cpu_seconds() - cpu) / IDLE_SECONDS
+        idle = (server.cpu_seconds() - idle_from) / IDLE_SECONDS
+        threads, resident = server.status("Threads"), server.status("VmRSS") / 1024
     print(f"{count} small models")
     print(f"  from the process's start: ready in {ready:.1f} s, all answered in {answered:.1f} s")
+    print(f"  the server's CPU time until then: {cpu:.1f} s")
     print(f"  then {threads} threads, {resident:.0f} MiB resident, {idle:.1%} of a core when idle")
     return answered, threads
 
@@ -194,8 +201,8 @@ def main() -> None:
     targets = {
         "no failed or wrong answer, and memory within 10%": swaps_pass,
         "all serving within 15 s": seconds <= 15,
-        # gRPC starts and ends a few threads of its own accord.
-        "at most two more threads with many models than with few": many_threads <= few_threads + 2,
+        # Whether a pool ever needs one more thread is down to timing.
+        "thread counts within two of each other": abs(many_threads - few_threads) <= 2,
     }
     for target, met in targets.items():
         print(f"{'met' if met else 'MISSED'}: {target}")
