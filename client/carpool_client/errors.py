@@ -50,4 +50,9 @@ _CLASSES = {
 
 
 def error_for(code: grpc.StatusCode, message: str | None) -> CarpoolError:
+    if code is grpc.StatusCode.CANCELLED:
+        # A caller that cancels is not told so. This is how gRPC turns away a call that reaches a
+        # server just as it stops, and how it ends those of a client that is closed.
+        code = grpc.StatusCode.UNAVAILABLE
+        message = "the server is stopping, or the client was closed"
     return _CLASSES.get(code, CarpoolError)(code, message or "")

@@ -224,7 +224,7 @@ def test_closing_the_client_fails_what_was_in_flight(scripted, client):
         taken = threads.submit(take, client.map("m", feeds([1, 2])), 2)
         scripted.wait_until_queued(2)
         client.close()
-        assert taken.result(PATIENCE) == [StatusCode.CANCELLED] * 2
+        assert taken.result(PATIENCE) == [StatusCode.UNAVAILABLE] * 2
 
 
 def test_an_async_input_and_an_unknown_model_without_async_with(scripted):

@@ -7,12 +7,13 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 from grpc import StatusCode
 
-from carpool_batching import TensorSpec
+from carpool_batching import Code, SessionError, TensorSpec
 from carpool_client import (
     AsyncClient,
     CarpoolError,
@@ -127,6 +128,12 @@ def test_errors_have_a_class_a_code_and_a_cause(tmp_path, connect):
             error = pickle.loads(pickle.dumps(raised.value))
             assert (type(error), error.code) == (kind, StatusCode[code])
         assert scripted.script.seen.count(BLAME) == 1
+
+
+def test_a_call_that_a_stopping_server_cancels_is_unavailable(scripted, client):
+    scripted.server.gateway.submit = mock.Mock(side_effect=SessionError(Code.CANCELLED, ""))
+    with pytest.raises(Unavailable, match="the server is stopping"):
+        client.run("m", {"x": [1]})
 
 
 def test_a_timeout(client):

@@ -7,6 +7,8 @@ Advice for client authors:
   - Send requests concurrently. The server merges those that are waiting together.
   - Set a gRPC deadline. The server refuses at once what it cannot answer in time.
   - Raise your channel's 4 MiB limit on received messages if outputs can be larger.
+  - Treat a CANCELLED that you did not ask for as UNAVAILABLE. gRPC gives it to a call that
+    arrives just as the server stops.
 """
 
 from collections import abc as _abc

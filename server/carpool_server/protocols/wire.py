@@ -7,7 +7,6 @@ from google.protobuf.message import DecodeError, Message
 
 from carpool_batching import InvalidInput
 from carpool_protos.wire import field_start as field_start
-from carpool_protos.wire import varint as varint
 
 MessageT = TypeVar("MessageT", bound=Message)
 

@@ -134,7 +134,11 @@ def test_stopping_answers_the_calls_in_flight(scripted):
     calls = [scripted.hold(), *(scripted.stub.Run.future(request(n)) for n in range(5))]
     scripted.wait_until_queued(5)
     stopping = scripted.start_stopping()
-    assert refusal(scripted.stub.Run, request(9))[0] is StatusCode.UNAVAILABLE
+    # gRPC itself cancels a call that crosses its notice of the stop on the wire.
+    assert refusal(scripted.stub.Run, request(9))[0] in (
+        StatusCode.UNAVAILABLE,
+        StatusCode.CANCELLED,
+    )
     scripted.script.release()
     assert [first_output(call.result()) for call in calls] == [[2 * n] for n in (HOLD, *range(5))]
     stopping.join(PATIENCE)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from carpool_batching import Scheduler, SessionError
 from carpool_protos.v1 import inference_pb2 as pb
-from carpool_protos.wire import field_start
+from carpool_protos.wire import field_start, varint
 from carpool_server.gateway import Gateway
 from carpool_server.models.registry import Registry
 from carpool_server.protocols import wire
@@ -59,7 +59,7 @@ def tensor_fields(draw, name):
     parts = [
         field(1, name),
         b"\x10" + bytes([draw(st.sampled_from([pb.DATA_TYPE_UINT8, pb.DATA_TYPE_INT8]))]),
-        draw(st.sampled_from([b"\x18" + wire.varint(size), field(3, wire.varint(size))])),
+        draw(st.sampled_from([b"\x18" + varint(size), field(3, varint(size))])),
         draw(data),
         *draw(st.lists(st.one_of(unknown, data, st.just(field(4, b""))), max_size=1)),
     ]
