@@ -1,24 +1,51 @@
-"""What `carpool serve` prints once its models have loaded."""
+"""What `carpool serve` prints once its models have loaded.
 
+Scripts wait for the addresses, so those two lines come last and keep their form.
+"""
+
+from collections.abc import Sequence
+
+from carpool_server.cli.example_call import example_call
+from carpool_server.cli.summary import faults, heading, served_versions, signature_lines
+from carpool_server.cli.terminal import counted, indented, plain, table
+from carpool_server.models.served import ServedVersion
 from carpool_server.server import Server
+
+MOST_IN_FULL = 12
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 def banner(server: Server) -> str:
-    lines = []
-    for version in server.registry.served_versions():
-        lines.append(f"{version.name} version {version.number} ({version.backend})")
-        for signature in version.signatures.values():
-            lines += [f"  in   {name}: {spec}" for name, spec in signature.spec.inputs.items()]
-            lines += [f"  out  {name}: {spec}" for name, spec in signature.spec.outputs.items()]
-            lines.append(f"  {signature.note}")
-    for entry in server.registry.entries.values():
-        if not entry.versions:
-            reasons = [entry.error, *(status.error for status in entry.statuses.values())]
-            lines.append(f"{entry.name} is not served: {next(filter(None, reasons), 'loading')}")
-    if not server.registry.served_versions():
+    versions = served_versions(server.registry)
+    paragraphs = _in_full(versions) if len(versions) <= MOST_IN_FULL else [_in_brief(versions)]
+    paragraphs.append([str(fault) for fault in faults(server.registry)])
+    if not versions:
         watching = "; watching for changes" if server.settings.poll_interval_s else ""
-        lines.append(f"No model is being served{watching}")
-    lines.append(f"gRPC on {server.grpc_address}")
+        paragraphs.append([f"No model is being served{watching}"])
+    addresses = [f"gRPC on {server.grpc_address}"]
     if server.http_address:
-        lines.append(f"HTTP on http://{server.http_address}")
-    return "\n".join(lines)
+        host, _, port = server.http_address.rpartition(":")
+        url = f"http://{_LOOPBACK_FOR.get(host, host)}:{port}"
+        paragraphs.append(example_call(versions, url))
+        addresses = [f"Status page at {url}/", *addresses, f"HTTP on http://{server.http_address}"]
+    return "\n\n".join("\n".join(map(plain, lines)) for lines in [*paragraphs, addresses] if lines)
+
+
+def _in_full(versions: Sequence[ServedVersion]) -> list[list[str]]:
+    return [
+        [heading(version, name), *indented(signature_lines(signature))]
+        for version in versions
+        for name, signature in version.signatures.items()
+    ]
+
+
+def _in_brief(versions: Sequence[ServedVersion]) -> list[str]:
+    """A line each. Of the notes, only those of a failed safety check are too important to drop."""
+    rows = [("model", "version", "backend", "mode", "")]
+    for version in versions:
+        signatures = version.signatures.values()
+        modes = ", ".join(sorted({signature.mode for signature in signatures}))
+        unsafe = next((s.note for s in signatures if s.verdict and s.verdict.unsafe), "")
+        rows.append((version.name, str(version.number), version.backend, modes, unsafe))
+    models = counted(len({version.name for version in versions}), "model")
+    return [f"Serving {models}; `carpool inspect` shows their signatures", *indented(table(rows))]

@@ -8,6 +8,7 @@ import sys
 from queue import SimpleQueue
 
 from carpool_server.cli.banner import banner
+from carpool_server.observability.logs import configure_logging
 from carpool_server.server import Server
 
 logger = logging.getLogger(__name__)
@@ -15,9 +16,7 @@ logger = logging.getLogger(__name__)
 
 def run_until_signalled(server: Server) -> None:
     """The first SIGINT or SIGTERM drains the server. A second one exits at once."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("carpool_server").setLevel(logging.INFO)
-    logging.getLogger("carpool_batching").setLevel(logging.INFO)
+    configure_logging(server.settings.log_format, server.settings.log_level)
     # Unlike an event, this queue may be used from a signal handler.
     happenings: SimpleQueue[str] = SimpleQueue()
 

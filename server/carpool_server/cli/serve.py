@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from carpool_server.cli.errors import user_mistakes
+from carpool_server.cli.log_options import LogFormat, LogLevel
 
 
 def serve(
@@ -46,6 +47,8 @@ def serve(
             help="Wait this long for a batch to fill, in place of learning when waiting pays.",
         ),
     ] = None,
+    log_format: LogFormat = None,
+    log_level: LogLevel = None,
 ) -> None:
     """Serve models over gRPC and HTTP.
 
@@ -61,8 +64,9 @@ def serve(
     from carpool_server.settings import read_model_settings, read_server_settings
 
     with user_mistakes():
+        log = {"log_format": log_format, "log_level": log_level}
         settings = read_server_settings(
-            config, {"host": host, "port": port, "http_port": http_port}
+            config, {"host": host, "port": port, "http_port": http_port, **log}
         )
         flags = {
             "batching": {"max_batch_size": max_batch_size, "batch_timeout_ms": batch_timeout_ms}

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from carpool_server.cli.errors import user_mistakes
+from carpool_server.cli.log_options import LogFormat, LogLevel
 
 ALL_INTERFACES = "0.0.0.0"
 PASS_FLAGS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -26,6 +27,8 @@ def tf_serving(
             show_default=False,
         ),
     ] = "",
+    log_format: LogFormat = None,
+    log_level: LogLevel = None,
 ) -> None:
     """Stand in for tensorflow_model_server, with its flags and files.
 
@@ -49,6 +52,7 @@ def tf_serving(
             if flags.version:
                 typer.echo(f"TensorFlow ModelServer: Carpool {version('carpool-serving')}")
                 return
-            run_until_signalled(ModelServer(work_out(flags, host, reload_config_roots)))
+            log = {"log_format": log_format, "log_level": log_level}
+            run_until_signalled(ModelServer(work_out(flags, host, reload_config_roots, **log)))
     except typer.Exit:
         raise typer.Exit(_TF_SERVING_FAILURE) from None

@@ -1,8 +1,8 @@
 """The settings of the server. To add a key, add a field with a description."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool
 
 from carpool_server.settings.fields import (
     MIB,
@@ -17,6 +17,8 @@ from carpool_server.settings.fields import (
     Text,
 )
 from carpool_server.settings.model import ModelSettings
+
+_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class PoolSettings(Table):
@@ -80,6 +82,12 @@ class ServerSettings(Table):
     )
     model_management: StrictBool = Field(
         default=False, description="Whether clients may load, unload and reload models."
+    )
+    log_format: Annotated[Literal["plain", "json"], _ANY_CASE] = Field(
+        default="plain", description="How [the log](monitoring.md#logs) is written."
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _ANY_CASE] = Field(
+        default="info", description="The least that is logged. `debug` adds every failed request."
     )
     pools: dict[Name, PoolSettings] = Field(
         default={}, description="A pool of threads that run models. `default` always exists."

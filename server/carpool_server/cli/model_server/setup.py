@@ -41,8 +41,8 @@ class Setup:
         return milliseconds / 1000 if milliseconds > 0 else math.inf
 
 
-def work_out(flags: Flags, host: str, reload_roots: str = "") -> Setup:
-    """Raises `SettingsError` for what cannot be used."""
+def work_out(flags: Flags, host: str, reload_roots: str = "", **own: str | None) -> Setup:
+    """`own` are server settings that TF Serving has no flag for. Raises `SettingsError`."""
     _check_combinations(flags)
     batching, batch_threads = UNBATCHED, 0
     if flags.enable_batching:
@@ -58,6 +58,7 @@ def work_out(flags: Flags, host: str, reload_roots: str = "") -> Setup:
         "max_request_bytes": 2**31 - 1 if limit == -1 else limit,
         "poll_interval_s": float(max(0, flags.file_system_poll_wait_seconds)),
         "pools": {DEFAULT_POOL: _pool(flags, batch_threads)},
+        **own,
     }
     settings = read_server_settings(flags=server).model_copy(update={"models": _models(flags)})
     model_flags = {

@@ -1,0 +1,100 @@
+"""The server's log, on standard error: plain text or JSON.
+
+Records quote callers and models, tracebacks most of all. So the guard is here, where every record
+passes, and not at each call: only the formatter can begin a line with anything but `_MARGIN`.
+"""
+
+import json
+import logging
+import sys
+import threading
+from datetime import UTC, datetime
+
+# What a record may carry in `extra`.
+_FIELDS = ("model", "version", "api", "status", "request_id")
+_MARGIN = "  | "
+_MAX_CHARACTERS = 8000
+
+logger = logging.getLogger(__name__)
+
+
+def configure_logging(log_format: str, level: str) -> None:
+    """For a process that is ours. Libraries are heard from at warnings and above."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if log_format == "json" else PlainFormatter())
+    number = logging.getLevelNamesMapping()[level.upper()]
+    logging.basicConfig(handlers=[handler], level=max(number, logging.WARNING), force=True)
+    for package in ("carpool_server", "carpool_batching"):
+        logging.getLogger(package).setLevel(number)
+    # Python would write these three to standard error itself, unguarded.
+    logging.captureWarnings(True)
+    threading.excepthook = _log_thread_exception
+    sys.unraisablehook = _log_unraisable
+
+
+def as_one_entry(text: str) -> str:
+    """Puts later lines behind a margin, and escapes whatever else a terminal would act on."""
+    return f"\n{_MARGIN}".join(
+        line if line.isprintable() else "".join(map(_visible, line)) for line in text.split("\n")
+    )
+
+
+class PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {name}={value!r}" for name, value in _fields(record).items())
+        line = f"{_time(record)} {record.levelname} {_message(record)}{fields}"
+        return as_one_entry(f"{line}\n{_traceback(self, record)}".rstrip())
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": _time(record),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": _message(record),
+            **_fields(record),
+        }
+        if traceback := _traceback(self, record):
+            entry["exception"] = traceback
+        return json.dumps(entry, default=repr)  # In ASCII, so no reader finds a line break in it.
+
+
+def _time(record: logging.LogRecord) -> str:
+    moment = datetime.fromtimestamp(record.created, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _message(record: logging.LogRecord) -> str:
+    try:
+        return _bounded(record.getMessage().rstrip())
+    except Exception as error:  # Or `logging` would print it with no formatter.
+        return _bounded(f"{record.msg!r} could not be formatted: {error!r}")
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
+
+
+def _traceback(formatter: logging.Formatter, record: logging.LogRecord) -> str:
+    return _bounded(formatter.formatException(record.exc_info)) if record.exc_info else ""
+
+
+def _bounded(text: str) -> str:
+    """Keeps both ends, since a traceback has its cause at one and its place at the other."""
+    half, excess = _MAX_CHARACTERS // 2, len(text) - _MAX_CHARACTERS
+    return f"{text[:half]} [{excess} characters left out] {text[-half:]}" if excess > 0 else text
+
+
+def _visible(character: str) -> str:
+    return character if character.isprintable() else repr(character)[1:-1]
+
+
+def _log_thread_exception(raised: threading.ExceptHookArgs) -> None:
+    if raised.exc_type is not SystemExit:
+        name = raised.thread.name if raised.thread else "unknown"
+        logger.error("Thread %s ended with an exception", name, exc_info=raised.exc_value)
+
+
+def _log_unraisable(raised: "sys.UnraisableHookArgs") -> None:
+    logger.warning("%s", raised.err_msg or "An exception was ignored", exc_info=raised.exc_value)
