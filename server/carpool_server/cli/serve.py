@@ -1,50 +1,34 @@
 """`carpool serve`."""
 
-from pathlib import Path
 from typing import Annotated
 
-import typer
-
+from carpool_server.cli import options
 from carpool_server.cli.errors import user_mistakes
 from carpool_server.cli.log_options import LogFormat, LogLevel
+from carpool_server.cli.options import flag
 
 
 def serve(
-    paths: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[NAME=]PATH...",
-            help="A model file, a model folder, a repository of model folders, or a URL.",
-            show_default=False,
-        ),
-    ] = None,
+    paths: options.Paths = None,
     host: Annotated[
-        str | None,
-        typer.Option(envvar="CARPOOL_HOST", help="Where to listen.", show_default="127.0.0.1"),
+        str | None, flag("--host", "HOST", "Where to listen.", show_default="127.0.0.1")
     ] = None,
     port: Annotated[
-        int | None,
-        typer.Option(envvar="CARPOOL_PORT", help="For gRPC; 0 picks one.", show_default="8500"),
+        int | None, flag("--port", "PORT", "For gRPC; 0 picks one.", show_default="8500")
     ] = None,
     http_port: Annotated[
-        int | None,
-        typer.Option(
-            envvar="CARPOOL_HTTP_PORT", help="For HTTP; 0 picks one.", show_default="8501"
-        ),
+        int | None, flag("--http-port", "PORT", "For HTTP; 0 picks one.", show_default="8501")
     ] = None,
-    config: Annotated[
-        Path | None,
-        typer.Option(envvar="CARPOOL_CONFIG", help="A TOML file of server and model settings."),
-    ] = None,
+    config: options.Config = None,
     max_batch_size: Annotated[
-        int | None,
-        typer.Option(envvar="CARPOOL_MAX_BATCH_SIZE", help="The most rows in one model run."),
+        int | None, flag("--max-batch-size", "N", "The most rows in one model run.")
     ] = None,
     batch_timeout_ms: Annotated[
         float | None,
-        typer.Option(
-            envvar="CARPOOL_BATCH_TIMEOUT_MS",
-            help="Wait this long for a batch to fill, in place of learning when waiting pays.",
+        flag(
+            "--batch-timeout-ms",
+            "MS",
+            "Wait this long for a batch to fill, in place of learning when waiting pays.",
         ),
     ] = None,
     log_format: LogFormat = None,

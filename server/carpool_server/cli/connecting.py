@@ -1,0 +1,103 @@
+"""Reaches a model on a server, for `run` and `bench`."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+
+from carpool_batching import InvalidInput, SessionSpec
+from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound
+from carpool_server.cli.errors import UserError
+from carpool_server.cli.terminal import listed
+
+AnyClient = TypeVar("AnyClient", Client, AsyncClient)
+
+_ANSWER_SECONDS = 10.0
+_ADDRESS = re.compile(r"unix:.+|(?:\[[^\]]+\]|[^\s:/]+):([0-9]{1,5})")
+
+
+@dataclass(frozen=True)
+class Connection:
+    """How to reach the server. Every client of the command line comes from `open`."""
+
+    address: str
+
+    def open(self, kind: type[AnyClient]) -> AnyClient:
+        match = _ADDRESS.fullmatch(self.address)
+        if not match or int(match[1] or 0) > 65535:
+            raise UserError(f"--server is {self.address!r}; give HOST:PORT, as in localhost:8500")
+        return kind(self.address)
+
+
+@dataclass(frozen=True)
+class Target:
+    """One signature of a model that the server is known to have."""
+
+    connection: Connection
+    model: str
+    version: str | None
+    signature: str
+    spec: SessionSpec
+    """With only the outputs that are asked for."""
+    mode: str
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The keywords of a client's `run` and `map`."""
+        fetches = list(self.spec.outputs)
+        return {"fetches": fetches, "signature": self.signature, "version": self.version}
+
+
+def find_target(
+    connection: Connection,
+    model: str,
+    version: str | None,
+    signature: str | None,
+    fetches: Sequence[str] | None,
+) -> Target:
+    info = _describe(connection, model, version)
+    name = signature or info.default_signature
+    if name not in info.signatures:
+        wanted = f"signature {signature!r}" if signature else "default signature"
+        raise UserError(
+            f"model {model!r} has no {wanted}; give --signature one of {listed(info.signatures)}"
+        )
+    found = info.signatures[name]
+    try:
+        outputs = SessionSpec({}, found.outputs).resolve_fetches(fetches)
+    except InvalidInput as error:
+        raise UserError(f"--fetch: {error}") from None
+    spec = SessionSpec(found.inputs, {output: found.outputs[output] for output in outputs})
+    return Target(connection, model, version, name, spec, found.batching_mode)
+
+
+def _describe(connection: Connection, model: str, version: str | None) -> ModelInfo:
+    with connection.open(Client) as client:
+        try:
+            known = client.list_models(_ANSWER_SECONDS)
+        except CarpoolError as error:
+            raise UserError(_why_unreachable(connection.address, error)) from None
+        try:
+            return client.describe(model, version, _ANSWER_SECONDS)
+        except CarpoolError as error:
+            is_typo = isinstance(error, NotFound) and model not in known
+            near = difflib.get_close_matches(model, known, 1) if is_typo else []
+            guess = f"; did you mean {near[0]!r}?" if near else ""
+            raise UserError(error.message + guess) from None
+        except ValueError:  # Protobuf cannot hold it.
+            raise UserError(f"there is no model {model!r} with version {version!r}") from None
+
+
+def _why_unreachable(address: str, error: CarpoolError) -> str:
+    if error.code is grpc.StatusCode.UNIMPLEMENTED:
+        return f"the server at {address} is not Carpool; check --server"
+    if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        return f"the server at {address} answered {error}"
+    cause = error.message.rpartition(": ")[2]
+    return (
+        f"no gRPC server answers at {address} ({cause}); start one with `carpool serve`, or give "
+        "--server the address that it prints after `gRPC on`"
+    )

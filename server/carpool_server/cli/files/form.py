@@ -1,0 +1,100 @@
+"""How one row of a file becomes a request, and how its answer becomes a row again."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from carpool_batching import InvalidInput, SessionSpec, Tensors, TensorSpec
+from carpool_batching.dtypes import Array
+from carpool_server.cli.terminal import listed
+
+
+class Row(NamedTuple):
+    feeds: Tensors | InvalidInput
+    """A request, or why this row makes none."""
+    line: int | None = None
+
+
+class Rows(NamedTuple):
+    each: Iterator[Row]
+    total: int | None
+
+
+@dataclass
+class RowForm:
+    """A row lacks the leading dimension of each tensor in which that is free, or is 1.
+
+    With `whole`, rows are requests and answers as they are. `note` hears of what is not an error.
+    """
+
+    spec: SessionSpec
+    whole: bool = False
+    note: Callable[[str], object] = lambda _: None
+    _has_noted_columns: bool = field(default=False, init=False)
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name, tensor in self.spec.inputs.items() if not tensor.optional]
+
+    def only_input(self, fix: str) -> str:
+        """The input that values without a name are for."""
+        names = self.required or list(self.spec.inputs)
+        if len(names) != 1:
+            raise InvalidInput(f"the model's inputs are {listed(names)}, so {fix}")
+        return names[0]
+
+    def inputs_among(self, columns: Collection[str]) -> list[str]:
+        """Other columns, such as ids and labels, are left out."""
+        if missing := [name for name in self.required if name not in columns]:
+            raise InvalidInput(
+                f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
+            )
+        inputs = [name for name in columns if name in self.spec.inputs]
+        if len(inputs) < len(columns) and not self._has_noted_columns:
+            self._has_noted_columns = True
+            others = listed(name for name in columns if name not in inputs)
+            self.note(f"leaving out {others}, as the model's inputs are {listed(self.spec.inputs)}")
+        return inputs
+
+    def row_rank(self, name: str) -> int | None:
+        tensor = self.spec.inputs[name]
+        return None if tensor.shape is None else len(tensor.shape) - self._lacks_a_dimension(tensor)
+
+    def feed(self, name: str, value: Array) -> Array:
+        tensor = self.spec.inputs[name]
+        if not self._lacks_a_dimension(tensor):
+            return value
+        # A row may also be written as a request of one row, and one value without its brackets.
+        for shape in ((1, *value.shape), value.shape, value.shape or (1, 1)):
+            if shape[:1] == (1,) and tensor.accepts_shape(shape):
+                return value.reshape(shape)
+        row = TensorSpec(tensor.dtype, (tensor.dims or ())[1:])
+        raise InvalidInput(
+            f"input {name!r} has shape {list(value.shape)}, expected {row.shape_text()} in a row"
+        )
+
+    def answer(self, outputs: Tensors) -> dict[str, Array]:
+        return {name: self._row_of(name, array) for name, array in outputs.items()}
+
+    def _row_of(self, name: str, array: Array) -> Array:
+        tensor = self.spec.outputs[name]
+        if not (array.ndim and self._lacks_a_dimension(tensor)):
+            return array
+        # Where no input has rows, a free dimension counts something else, such as detections.
+        if _is_free(tensor) and not any(map(_is_free, self.spec.inputs.values())):
+            return array
+        if len(array) != 1:
+            raise InvalidInput(
+                f"output {name!r} has shape {list(array.shape)}, which is not one row; "
+                "use --whole-requests"
+            )
+        return np.asarray(array[0, ...])
+
+    def _lacks_a_dimension(self, tensor: TensorSpec) -> bool:
+        return not self.whole and (_is_free(tensor) or (tensor.shape or ())[:1] == (1,))
+
+
+def _is_free(tensor: TensorSpec) -> bool:
+    return tensor.shape is None or tensor.has_rows

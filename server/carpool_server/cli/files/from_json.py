@@ -1,0 +1,127 @@
+"""Rows from JSON and JSON Lines: each an object of inputs by name, or the only input's value."""
+
+import base64
+import io
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from carpool_batching import InvalidInput
+from carpool_server.cli.files.form import Row, RowForm, Rows
+from carpool_server.protocols.json_body import kind_of, to_array
+
+MAX_JSON_BYTES = 256 * 2**20
+"""For a .json file, and for one line of a .jsonl file. Each is parsed whole."""
+
+
+def json_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
+    if os.fstat(stream.fileno()).st_size > MAX_JSON_BYTES:
+        raise InvalidInput(f"a .json file is at most {_limit()}; .jsonl has no such limit")
+    try:
+        values = _as_rows(_parse(stream.read().decode("utf-8-sig")), form)
+    except json.JSONDecodeError as error:
+        fix = "; if each line is a row, name it .jsonl" if error.msg == "Extra data" else ""
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InvalidInput(f"it is not valid JSON, at {where}: {error.msg}{fix}") from None
+    return Rows((_row(value, form) for value in values), len(values))
+
+
+def json_lines_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
+    text, total = io.TextIOWrapper(stream, "utf-8-sig"), None
+    if text.seekable():
+        # Counting also finds a wrong encoding before any work is done.
+        total = sum(1 for _ in _lines(text))
+        text.seek(0)
+    return Rows((_line_row(number, line, form) for number, line in _lines(text)), total)
+
+
+def _lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_JSON_BYTES + 1), ""), 1):
+        if len(line) > MAX_JSON_BYTES:
+            raise InvalidInput(f"line {number} is longer than {_limit()}")
+        if not line.isspace():
+            yield number, line
+
+
+def _line_row(number: int, line: str, form: RowForm) -> Row:
+    try:
+        return Row(_row(_parse(line), form).feeds, number)
+    except json.JSONDecodeError as error:
+        problem = f"the line is not one JSON value, at column {error.pos + 1}: {error.msg}"
+        return Row(InvalidInput(problem), number)
+    except InvalidInput as error:
+        return Row(error, number)
+
+
+def _row(value: Any, form: RowForm) -> Row:
+    try:
+        if not isinstance(value, dict):
+            value = {form.only_input(f"a row must be an object, not {kind_of(value)}"): value}
+        feeds = {
+            name: form.feed(name, to_array(name, value[name], form.spec.inputs[name].dtype))
+            for name in form.inputs_among(value)
+        }
+    except InvalidInput as error:
+        return Row(error)
+    return Row(feeds)
+
+
+def _as_rows(content: Any, form: RowForm) -> list[Any]:
+    """Takes a list of rows, an object of columns, one row, or the body of a REST `predict`."""
+    for key in ("instances", "inputs"):
+        if isinstance(content, dict) and key in content and key not in form.spec.inputs:
+            content = content[key]
+    if isinstance(content, list):
+        return content
+    if not isinstance(content, dict):
+        raise InvalidInput(f"it holds {kind_of(content)}, expected a list of rows")
+    columns = {name: content[name] for name in form.inputs_among(content)}
+    if all(_depth(value) == form.row_rank(name) for name, value in columns.items()):
+        return [columns]
+    lengths = {len(value) if isinstance(value, list) else None for value in columns.values()}
+    if len(lengths) > 1 or None in lengths:
+        raise InvalidInput(
+            "expected a list of rows, as pandas writes with orient='records', or for each input "
+            "a list with as many rows"
+        )
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _depth(value: Any) -> int:
+    depth = 0
+    while isinstance(value, list):
+        depth, value = depth + 1, value[0] if value else None
+    return depth
+
+
+def _parse(text: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        raise InvalidInput("the JSON is nested too deeply") from None
+    except ValueError:
+        raise InvalidInput("the JSON has a number with too many digits") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Any:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise InvalidInput(f"{key!r:.80} is given twice in one object")
+        members[key] = value
+    if list(members) != ["b64"] or not isinstance(members["b64"], str):
+        return members
+    try:
+        return base64.b64decode("".join(members["b64"].split()), validate=True)
+    except ValueError as error:
+        raise InvalidInput(f"a 'b64' value is not base64: {error}") from None
+
+
+def _limit() -> str:
+    return f"{MAX_JSON_BYTES // 2**20} MiB"
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)

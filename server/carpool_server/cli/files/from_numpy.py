@@ -1,0 +1,121 @@
+"""Rows from .npy and .npz files, a piece at a time. Nothing is ever unpickled."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from io import BufferedReader
+from tokenize import TokenError
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from carpool_batching import InvalidInput
+from carpool_batching.casting import cast
+from carpool_batching.dtypes import NUMPY_DTYPES, Array
+from carpool_server.cli.files.form import Row, RowForm, Rows
+
+MAX_PIECE_BYTES = 2**31
+_PIECE_BYTES = 2**20
+# What numpy and zipfile raise for a file that is damaged, encrypted or oddly compressed.
+_DAMAGE = (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, RuntimeError)
+
+
+def numpy_rows(stream: BufferedReader, form: RowForm) -> Rows:
+    with _damage_explained():
+        columns = {name: _Column(name, member) for name, member in _members(stream, form).items()}
+    for name, column in columns.items():
+        _check_fit(name, column, form)
+    lengths = {column.shape[0] for column in columns.values()}
+    if len(lengths) > 1:
+        each = ", ".join(f"{name!r} has {column.shape[0]}" for name, column in columns.items())
+        raise InvalidInput(f"its arrays need as many rows each, but {each}")
+    return Rows(_rows(columns, form), max(lengths, default=0))
+
+
+class _Column:
+    """One array, of which only the header has been read."""
+
+    def __init__(self, name: str, stream: IO[bytes]) -> None:
+        is_first_format = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_format else npy.read_array_header_2_0
+        self.shape, self._by_column, self.dtype = read_header(stream)
+        self._stream = stream
+        if self.dtype.hasobject:
+            raise InvalidInput(
+                f"the array for {name!r} holds pickled Python objects, which are not read; save "
+                "text with .astype(str), and rows of different lengths as JSON Lines"
+            )
+        if not self.shape or min(self.shape) < 0:
+            raise InvalidInput(f"the array for {name!r} has no first dimension of rows")
+        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        # In Fortran order each row is spread over the whole file.
+        self._step = self.shape[0] if self._by_column else _PIECE_BYTES // (self._row_bytes or 1)
+        if max(1, self._step) * self._row_bytes > MAX_PIECE_BYTES:
+            raise InvalidInput(
+                f"the array for {name!r} cannot be read in pieces under 2 GiB; save it in C "
+                "order, with numpy.ascontiguousarray"
+            )
+
+    def __iter__(self) -> Iterator[Array]:
+        left = self.shape[0]
+        while rows := min(left, max(1, self._step)):
+            data = self._stream.read(rows * self._row_bytes)
+            if len(data) < rows * self._row_bytes:
+                raise EOFError("it ends before its last row")
+            shape = (rows, *self.shape[1:])
+            piece: Array = np.ndarray(
+                shape, self.dtype, data, order="F" if self._by_column else "C"
+            )
+            yield from (piece[index, ...] for index in range(rows))
+            left -= rows
+
+
+def _members(stream: BufferedReader, form: RowForm) -> dict[str, IO[bytes]]:
+    start = stream.peek(len(npy.MAGIC_PREFIX))
+    if start.startswith(npy.MAGIC_PREFIX):
+        return {form.only_input("save them by name in a .npz file"): stream}
+    if not start.startswith(b"PK"):
+        raise ValueError("numpy.save and numpy.savez did not write it")
+    archive = zipfile.ZipFile(stream)
+    members = {member.removesuffix(".npy"): member for member in archive.namelist()}
+    if list(members) == ["arr_0"]:  # What numpy.savez calls an array that it is given no name for.
+        members = {form.only_input("give numpy.savez their names"): members["arr_0"]}
+    return {name: archive.open(members[name]) for name in form.inputs_among(members)}
+
+
+def _check_fit(name: str, column: _Column, form: RowForm) -> None:
+    """Raises what would otherwise be the error of every row."""
+    wanted = form.spec.inputs[name]
+    cast(name, np.zeros(1, column.dtype), wanted.dtype)
+    try:
+        form.feed(name, np.broadcast_to(0, column.shape[1:]))
+    except InvalidInput:
+        raise InvalidInput(
+            f"input {name!r} has shape {list(column.shape)}, expected {wanted.shape_text()}, "
+            "with the rows first"
+        ) from None
+    if column.dtype.kind in "iu" and NUMPY_DTYPES[wanted.dtype].kind == "f":
+        form.note(f"input {name!r} is {column.dtype}, and is sent as {wanted.dtype}, unscaled")
+
+
+def _rows(columns: Mapping[str, _Column], form: RowForm) -> Iterator[Row]:
+    dtypes = {name: form.spec.inputs[name].dtype for name in columns}
+    with _damage_explained():
+        for values in zip(*columns.values(), strict=True):
+            named = zip(columns, values, strict=True)
+            try:
+                row = Row({name: form.feed(name, cast(name, x, dtypes[name])) for name, x in named})
+            except InvalidInput as error:
+                row = Row(error)
+            yield row
+
+
+@contextmanager
+def _damage_explained() -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise InvalidInput(f"it is not a whole numpy file ({error}); save it again") from None

@@ -1,0 +1,59 @@
+"""`carpool inspect`."""
+
+from typing import Annotated
+
+import typer
+
+from carpool_server.cli import options
+from carpool_server.cli.errors import UserError, user_mistakes
+from carpool_server.cli.options import flag, numbers, within
+from carpool_server.cli.terminal import say, say_json
+
+
+def inspect(
+    paths: options.Paths = None,
+    config: options.Config = None,
+    seconds: Annotated[
+        float, flag("--seconds", "S", "The most time to spend timing, in all. 0 skips it.")
+    ] = 10,
+    file: options.SampleFile = None,
+    length: Annotated[
+        str | None,
+        flag("--length", "N,...", "Sizes for the free dimensions of made-up inputs."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a model's signatures, and whether batching helps.
+
+    Models load as they would in a server, so on a TF Serving or Triton repository this is a dry
+    run of the move. The exit code is 1 if a model would be refused.
+
+    \b
+    Examples:
+      carpool inspect model.onnx
+      carpool inspect hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --length 16,256
+      carpool inspect /models --config server.toml --seconds 0 --json
+    """
+    from carpool_server.cli.inspection import report
+    from carpool_server.cli.inspection.dry_run import dry_run
+    from carpool_server.cli.inspection.findings import examine
+    from carpool_server.models.sources import parse_sources
+    from carpool_server.settings import read_server_settings
+
+    with user_mistakes():
+        within("--seconds", seconds, 0, options.MAX_SECONDS)
+        lengths = numbers("--length", length, int, options.MAX_LENGTH) if length else []
+        settings = read_server_settings(config)
+        sources = parse_sources(paths or [], settings)
+        if not sources:
+            raise UserError("there is nothing to inspect; try `carpool inspect model.onnx`")
+        with dry_run(sources, settings) as loaded:
+            problems = [*loaded.errors, *map(str, loaded.faults)]
+            if not loaded.versions and (not problems or (len(problems) == 1 and not as_json)):
+                raise UserError([*problems, *loaded.warnings, "no model was found"][0])
+            findings = examine(loaded.versions, file, lengths, seconds)
+    if as_json:
+        say_json(report.as_json(loaded, findings))
+    else:
+        say(*report.as_text(loaded, findings))
+    raise typer.Exit(1 if problems else 0)
