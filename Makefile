@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve demo test test-frameworks test-install test-perf-analyzer image-test chart-test simulate lint generate constraints clean
+.PHONY: serve demo test test-frameworks test-install test-perf-analyzer image-test chart-test simulate fuzz soak lint generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -28,6 +28,19 @@ test-install: .venv/.dev
 # The learned policy against a grid of fixed settings, on a virtual clock.
 simulate: .venv/.dev
 	$(BIN)/python -m benchmarks.simulation $(ARGS)
+
+# Ten minutes of atheris on each decoder, all at once. ARGS="--seconds 60 native" narrows it.
+fuzz: build/fuzz/.installed
+	nice -n 19 build/fuzz/bin/python -m fuzz $(ARGS)
+
+build/fuzz/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --editable . atheris==3.0.0
+	@touch $@
+
+# Ten minutes of mixed traffic with version swaps. ARGS="--seconds 120" shortens it.
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Triton's own load generator completes a run. It needs x86-64 Linux and micromamba.
 test-perf-analyzer: .venv/.runtime

@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of the decoders that this project wrote: `make fuzz`."""

@@ -1,0 +1,85 @@
+"""Fuzzes the decoders, each in a process of its own, and exits with 1 if any of them failed.
+
+Corpora, logs and failing inputs go to build/fuzzing/NAME, and the next run goes on from them.
+"""
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import re
+import sys
+from pathlib import Path
+
+import atheris
+
+from fuzz.targets import NAMES
+
+RESULTS = Path("build/fuzzing")
+# Instrumenting a module is slow, so these are the ones that decode.
+DECODERS = re.compile(
+    r"carpool_server\.(protocols|backends\.(onnx_file|protobuf_wire)|cli\.model_server\.warmup)"
+    r"|carpool_batching\.(casting|dtypes|layout)"
+)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"some of {', '.join(NAMES)}")
+    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--memory-mb", type=int, default=1024, help="for each process")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no target {min(unknown)!r}; choose from {', '.join(NAMES)}")
+    with atheris.instrument_imports(["carpool_batching", "carpool_server"], other_modules()):
+        targets = {name: importlib.import_module(f"fuzz.targets.{name}") for name in options.names}
+    forked = multiprocessing.get_context("fork").Process
+    runs = {name: forked(target=fuzz, args=(name, targets[name], options)) for name in targets}
+    for run in runs.values():
+        run.start()
+    for name, run in runs.items():
+        run.join()
+        print(
+            f"{name}: {'FAILED' if run.exitcode else 'passed'}, {summary(RESULTS / name / 'log')}"
+        )
+    return int(any(run.exitcode for run in runs.values()))
+
+
+def other_modules():
+    files = (file.with_suffix("").parts[1:] for file in Path().glob("[bs]*/carpool_*/**/*.py"))
+    names = (".".join(parts).removesuffix(".__init__") for parts in files)
+    return [name for name in names if not DECODERS.match(name)]
+
+
+def fuzz(name, target, options):
+    folder = RESULTS / name
+    (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(target.SEEDS):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    flags = [
+        f"-max_total_time={options.seconds}",
+        f"-rss_limit_mb={options.memory_mb}",
+        f"-artifact_prefix={folder}/",
+        "-max_len=4096",
+        "-timeout=120",
+        "-print_final_stats=1",
+    ]
+
+    def check(data):
+        target.check(data)  # libFuzzer would take its result for a verdict on the input.
+
+    atheris.Setup([name, str(corpus), *flags], check)
+    atheris.Fuzz()
+
+
+def summary(log):
+    progress = re.findall(r"#(\d+)\s+\w+\s+cov: (\d+)", log.read_text(errors="replace"))
+    runs, edges = progress[-1] if progress else (0, 0)
+    return f"{int(runs):,} inputs, {edges} edges covered; see {log}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
