@@ -78,8 +78,7 @@ def _varied(server: Server, protocol: Protocol, choices: Sequence[Tensors]) -> S
 def callers(rounds: Rounds) -> Iterator[Row]:
     with serve_tiny() as server:
         loads = {f"{n:,} callers": load(server, RUN, "tiny", tiny(), n) for n in (1024, 64)}
-        # The requests in flight at a round's end are not counted, and must be few beside the rest.
-        results = rounds.longer(3).alternate(loads)
+        results = rounds.alternate(loads)
     yield compared("1,024 callers against 64", results, *results, at_least=FLAT)
 
 
@@ -128,8 +127,7 @@ def _large_load(server: Server, megabytes: int) -> Load:
 
 
 def _megabytes_a_second(large: Load, megabytes: int, seconds: float) -> Sample:
-    """Sends a count, since the end of a timed round would cut off a large share of the work."""
-    return Sample(megabytes * large.send(max(1, round(200 * seconds / megabytes))).rate)
+    return Sample(megabytes * large(seconds).rate)
 
 
 def idle(rounds: Rounds) -> Iterator[Row]:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from benchmarks.harness import BenchmarkError, machine
 from benchmarks.harness.report import Row, targets_table
 from benchmarks.harness.rounds import Rounds
+from carpool_client import CarpoolError
 
 Part: TypeAlias = Callable[[Rounds], Iterable[Row]]
 
@@ -51,7 +52,7 @@ def measuring() -> Iterator[None]:
     try:
         with machine.pinned(machine.LOAD_CORE):
             yield
-    except BenchmarkError as error:
+    except (BenchmarkError, CarpoolError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -1,5 +1,6 @@
 """Closed-loop load from h2load, which sends one request over and over."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -30,7 +31,7 @@ class Load:
     ) -> None:
         if not shutil.which("h2load"):
             raise BenchmarkError("h2load is not installed; Debian has it in nghttp2-client")
-        self._server = server
+        self._rate = 0.0
         self._callers = callers
         self._reply_bytes = protocol.checked_call(server.address, message, expected, tolerance)
         body = machine.new_folder() / "body"
@@ -43,28 +44,22 @@ class Load:
         ]
 
     def __call__(self, seconds: float) -> Sample:
-        # A round that ended before any reply did has no rate, so it is run again for longer.
-        while not (sample := self._run(f"--duration={seconds * 1000:.0f}ms", seconds)):
-            if (seconds := seconds * 4) > _GRACE_SECONDS:
-                raise BenchmarkError("the server does not answer")
-        return sample
+        """Sends a count that should take this long. A timed round would leave work half done."""
+        while True:
+            requests = self._callers * max(1, math.ceil(self._rate * seconds / self._callers))
+            sample = self._send(requests, seconds + _GRACE_SECONDS)
+            self._rate = sample.rate
+            if requests / sample.rate >= seconds / 2:
+                return sample
 
-    def send(self, requests: int) -> Sample:
-        return self._run(f"--requests={requests}", 0)
-
-    def _run(self, limit: str, seconds: float) -> Sample | None:
+    def _send(self, requests: int, timeout: float) -> Sample:
         self._log.unlink(missing_ok=True)
-        done = subprocess.run(
-            [*self._command, limit],
-            capture_output=True,
-            text=True,
-            timeout=seconds + _GRACE_SECONDS,
-        )
-        if done.returncode:
-            raise BenchmarkError(f"h2load failed: {done.stderr}")
-        self._server.settle()
-        if not count_replies(done.stdout, self._reply_bytes, self._callers):
-            return None
+        command = [*self._command, f"--requests={requests}"]
+        try:
+            summary = subprocess.check_output(command, text=True, timeout=timeout)
+        except subprocess.SubprocessError as error:
+            raise BenchmarkError(str(error)) from None
+        check_bytes(summary, requests, self._reply_bytes)
         return read_log(self._log.read_text())
 
 
@@ -75,21 +70,19 @@ def load(
     return Load(server, protocol, message, workload.answer(workload.feeds), callers)
 
 
-def count_replies(summary: str, reply_bytes: int, callers: int) -> int:
+def check_bytes(summary: str, requests: int, reply_bytes: int) -> None:
     """h2load takes a gRPC error for a success. An error has no body, so the bytes give it away."""
-    replies, failed = map(int, re.search(r"(\d+) succeeded, (\d+) failed", summary).groups())
+    replies = int(re.search(r"(\d+) succeeded", summary)[1])
     data_bytes = int(re.search(r"\((\d+)\) data", summary)[1])
-    # Each caller may have had part of one more reply when the round ended.
-    if failed or not replies * reply_bytes <= data_bytes <= (replies + callers) * reply_bytes:
+    if (replies, data_bytes) != (requests, requests * reply_bytes):
         raise BenchmarkError(
-            f"{failed} requests failed, and {replies} replies of {reply_bytes} bytes "
-            f"came to {data_bytes} bytes"
+            f"{requests} requests got {replies} replies, of {data_bytes} bytes in all; "
+            f"a right one has {reply_bytes}"
         )
-    return replies
 
 
 def read_log(log: str) -> Sample:
-    """The rate runs to the last reply, so a batch that the round's end cut off does not count."""
+    """Each line has a request's start, its HTTP status and its duration."""
     started, _, microseconds = np.array(log.split(), np.int64).reshape(-1, 3).T
     seconds = ((started + microseconds).max() - started.min()) / 1e6
     return Sample(

@@ -52,6 +52,8 @@ class Rounds(NamedTuple):
 
     def screen(self, contenders: Mapping[str, Contender], keep: int = 1) -> dict[str, Contender]:
         """The fastest in half a round. That figure holds the winner's luck, so it is not kept."""
+        if len(contenders) <= keep:
+            return dict(contenders)
         rates = {}
         for name, contender in contenders.items():
             contender(self.seconds / 10)

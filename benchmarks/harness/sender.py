@@ -57,7 +57,6 @@ class Sender:
             replies = self._exchange(selector, began + seconds)
             elapsed = time.perf_counter() - began
         self.busiest = max(self.busiest, (time.thread_time() - cpu_before) / elapsed)
-        self._server.settle()
         return Sample(replies / elapsed)
 
     def _exchange(self, selector: selectors.BaseSelector, stop_at: float) -> int:

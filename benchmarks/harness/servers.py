@@ -14,11 +14,11 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.harness import BenchmarkError, machine
+from carpool_client import CarpoolError
 
 HOST = "127.0.0.1"
 _START_SECONDS = 300
 _STOP_SECONDS = 10
-_SETTLE_SECONDS = 10
 
 
 class Server(NamedTuple):
@@ -33,13 +33,6 @@ class Server(NamedTuple):
 
     def peak_mb(self) -> float:
         return self._status_mb("VmHWM")
-
-    def settle(self) -> None:
-        """Waits out the work that a round left behind, which would slow the next contender."""
-        deadline, before = time.monotonic() + _SETTLE_SECONDS, None
-        while (now := self.cpu_seconds()) != before and time.monotonic() < deadline:
-            before = now
-            time.sleep(0.04)
 
     def _status_mb(self, field: str) -> float:
         texts = (Path(f"/proc/{p.pid}/status").read_text() for p in _family(self.process))
@@ -72,7 +65,7 @@ def launch(
                 raise BenchmarkError("the server did not start")
             time.sleep(0.005)
         yield Server(process, address)
-    except BenchmarkError as error:
+    except (BenchmarkError, CarpoolError) as error:
         printed = "\n".join(log.read_text().splitlines()[-15:])
         name = " ".join(map(str, command[:3]))
         raise BenchmarkError(f"{error}\n\n{name} last printed:\n{printed}") from None

@@ -1,0 +1,1 @@
+"""Carpool beside Triton, MLServer, mosec and the bare model."""

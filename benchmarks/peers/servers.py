@@ -1,0 +1,186 @@
+"""Installs each peer in its own environment, and starts it with one model under many settings."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tritonclient.utils import np_to_triton_dtype
+
+from benchmarks.harness import BenchmarkError, machine
+from benchmarks.harness.protocols import MODEL_INFER, Protocol
+from benchmarks.harness.servers import HOST, Server, launch
+from benchmarks.harness.workloads import Tensors, Workload
+
+_MODELS = Path(__file__).with_name("models")
+_ENVIRONMENTS = machine.ROOT / "build" / "peers"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class Setting(NamedTuple):
+    batch_size: int
+    wait_ms: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"batch{self.batch_size}_wait{self.wait_ms}ms"
+
+
+class Peer(NamedTuple):
+    title: str
+    release: str
+    requirements: Sequence[str]
+    start: Callable[[Path, Workload, Sequence[Setting]], AbstractContextManager[Server]]
+    least_wait_ms: int = 0
+    """Below this, it does not batch at all."""
+    protocol: Callable[[Workload, Setting], Protocol] = lambda workload, setting: MODEL_INFER
+
+    def install(self) -> Path:
+        """With our release of ONNX Runtime, so that the model costs every server the same."""
+        folder = _ENVIRONMENTS / self.title.lower()
+        requirements = [*self.requirements, f"onnxruntime=={version('onnxruntime')}"]
+        stamp, wanted = folder / "installed.txt", f"{_PYTHON} {' '.join(requirements)}"
+        if not stamp.exists() or stamp.read_text() != wanted:
+            print(f"installing {self.title} in {folder}", file=sys.stderr)
+            pip = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", *requirements]
+            for step in ([sys.executable, "-m", "venv", "--clear", folder], pip):
+                if subprocess.run(step, stdout=sys.stderr).returncode:
+                    raise BenchmarkError(f"{self.title} could not be installed")
+            stamp.write_text(wanted)
+        return folder
+
+    @contextmanager
+    def serve(
+        self, workload: Workload, settings: Sequence[Setting]
+    ) -> Iterator[tuple[Server, list[Setting]]]:
+        """Each setting, or the nearest that this peer has, is served under its own name."""
+        nearest = {
+            Setting(size, max(wait_ms, self.least_wait_ms) if size > 1 else 0)
+            for size, wait_ms in settings
+        }
+        with self.start(self.install(), workload, sorted(nearest)) as server:
+            yield server, sorted(nearest)
+
+
+def _triton(
+    environment: Path, workload: Workload, settings: Sequence[Setting]
+) -> AbstractContextManager[Server]:
+    packages = environment / "lib" / f"python{_PYTHON}" / "site-packages"
+    home = packages / "pytriton" / "tritonserver"
+    stub = home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
+    for program in (home / "bin" / "tritonserver", shutil.copy(stub, home / "backends" / "python")):
+        Path(program).chmod(0o755)
+    repository = machine.new_folder()
+    for setting in settings:
+        (folder := repository / setting.name / "1").mkdir(parents=True)
+        shutil.copy(_MODELS / "for_triton.py", folder / "model.py")
+        folder.with_name("config.pbtxt").write_text(_triton_config(workload, setting))
+    (port,) = _free_ports(1)
+    command = [
+        home / "bin" / "tritonserver",
+        *(f"--model-repository={repository}", f"--backend-directory={home / 'backends'}"),
+        *(f"--grpc-address={HOST}", f"--grpc-port={port}"),
+        *(f"--allow-{other}=false" for other in ("http", "metrics", "sagemaker", "vertex-ai")),
+        *("--disable-auto-complete-config", "--grpc-infer-allocation-pool-size=128"),
+    ]
+    variables = {
+        "LD_LIBRARY_PATH": f"{packages}/nvidia_pytriton.libs:{sysconfig.get_config_var('LIBDIR')}",
+        "PYTHONHOME": sys.base_prefix,
+        "BENCH_PACKAGES": str(packages),
+        "BENCH_MODELS": str(_MODELS),
+    }
+    return _launch(command, workload, variables, port, {"Started GRPCInferenceService": 1})
+
+
+def _triton_config(workload: Workload, setting: Setting) -> str:
+    lines = ['backend: "python"', "instance_group { kind: KIND_CPU }"]
+    lines.append(f"max_batch_size: {setting.batch_size}")
+    if setting.batch_size > 1:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {setting.wait_ms}000 }}")
+    for side, tensors in (("input", workload.feeds), ("output", workload.answer(workload.feeds))):
+        for name, array in tensors.items():
+            dtype, dims = np_to_triton_dtype(array.dtype), list(array.shape[1:])
+            lines.append(f'{side} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} }}')
+    return "\n".join(lines)
+
+
+def _mlserver(
+    environment: Path, workload: Workload, settings: Sequence[Setting]
+) -> AbstractContextManager[Server]:
+    repository, (port, http_port) = machine.new_folder(), _free_ports(2)
+    server = {"host": HOST, "grpc_port": port, "http_port": http_port, "metrics_endpoint": None}
+    server |= {"parallel_workers": 0, "debug": False}
+    (repository / "settings.json").write_text(json.dumps(server))
+    for setting in settings:
+        model = {"name": setting.name, "implementation": "for_mlserver.Model"}
+        model |= {"max_batch_size": setting.batch_size, "max_batch_time": setting.wait_ms / 1e3}
+        (folder := repository / setting.name).mkdir()
+        (folder / "model-settings.json").write_text(json.dumps(model))
+    command = [environment / "bin" / "mlserver", "start", repository]
+    signs = {"Loaded model": len(settings), "gRPC server running": 1}
+    return _launch(command, workload, {"PYTHONPATH": str(_MODELS)}, port, signs)
+
+
+def _mosec(
+    environment: Path, workload: Workload, settings: Sequence[Setting]
+) -> AbstractContextManager[Server]:
+    (port,) = _free_ports(1)
+    command = [environment / "bin" / "python", _MODELS / "for_mosec.py", "--timeout=100000"]
+    command += [f"--address={HOST}", f"--port={port}"]
+    row = [(name, array.dtype.name, array.shape[1:]) for name, array in workload.feeds.items()]
+    variables = {
+        "BENCH_ROW": json.dumps(row),
+        "BENCH_SETTINGS": json.dumps({setting.name: setting for setting in settings}),
+    }
+    return _launch(command, workload, variables, port, {"socket connected": len(settings)})
+
+
+def _raw_bytes(workload: Workload, setting: Setting) -> Protocol:
+    ((name, like),) = workload.answer(workload.feeds).items()
+
+    def encode(model: str, feeds: Tensors) -> bytes:
+        return b"".join(array.tobytes() for array in feeds.values())
+
+    def decode(reply: bytes) -> Tensors:
+        return {name: np.frombuffer(reply, like.dtype).reshape(-1, *like.shape[1:])}
+
+    return Protocol(f"/{setting.name}", encode, decode, is_grpc=False)
+
+
+def _launch(
+    command: Sequence[object],
+    workload: Workload,
+    variables: Mapping[str, str],
+    port: int,
+    signs: Mapping[str, int],
+) -> AbstractContextManager[Server]:
+    """It is ready once its log has each of `signs` so many times."""
+
+    def address_when_ready(log: str) -> str | None:
+        is_ready = all(log.count(sign) >= times for sign, times in signs.items())
+        return f"{HOST}:{port}" if is_ready else None
+
+    environment = {**variables, "BENCH_MODEL": str(workload.path)}
+    return launch(command, address_when_ready, environment=environment)
+
+
+def _free_ports(count: int) -> list[int]:
+    """The peers do not say which port they took when given 0, so the system is asked first."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]
+
+
+PEERS = {
+    "triton": Peer("Triton", "2.51, Python backend", ["nvidia-pytriton==0.7.0"], _triton),
+    "mlserver": Peer("MLServer", "1.7.1", ["mlserver==1.7.1", "uvloop==0.21.0"], _mlserver, 1),
+    "mosec": Peer("mosec", "0.9.8, raw bytes over HTTP", ["mosec==0.9.8"], _mosec, 1, _raw_bytes),
+}
