@@ -19,6 +19,7 @@ class Code(enum.Enum):
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
 
 
 class SessionError(Exception):

@@ -2,6 +2,7 @@
 
 from carpool_client.async_client import AsyncClient
 from carpool_client.async_mapping import AsyncMap
+from carpool_client.channel import Tls
 from carpool_client.client import Client
 from carpool_client.errors import (
     CarpoolError,
@@ -10,6 +11,7 @@ from carpool_client.errors import (
     InvalidArgument,
     NotFound,
     ResourceExhausted,
+    Unauthenticated,
     Unavailable,
 )
 from carpool_client.mapping import Map
@@ -30,6 +32,8 @@ __all__ = [
     "Outputs",
     "ResourceExhausted",
     "SignatureInfo",
+    "Tls",
+    "Unauthenticated",
     "Unavailable",
     "VersionStatus",
 ]

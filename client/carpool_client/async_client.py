@@ -6,13 +6,14 @@ from typing import Any, Self
 
 import grpc
 
-from carpool_client import channel
-from carpool_client.async_mapping import AsyncMap
+from carpool_client.async_mapping import AsyncMap, Sender
+from carpool_client.channel import Channels, Tls
 from carpool_client.errors import error_for
 from carpool_client.exchange import MapPlan
+from carpool_client.replicas import DEFAULT_RETRIES, Pause, Replicas, Steps, T
 from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
-from carpool_client.steps import Methods, Pause, Steps, T
+from carpool_client.steps import Methods
 
 
 class AsyncClient:
@@ -21,10 +22,17 @@ class AsyncClient:
     Cancelling a task cancels its request.
     """
 
-    def __init__(self, address: str = "localhost:8500") -> None:
-        self._channel = grpc.aio.insecure_channel(address, channel.OPTIONS)
-        self._stubs = channel.stubs(self._channel)
-        self._methods = Methods()
+    def __init__(
+        self,
+        address: str | Sequence[str] = "localhost:8500",
+        *,
+        tls: Tls | None = None,
+        token: str | None = None,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._channels = Channels(grpc.aio, address, tls, token)
+        self._replicas = Replicas(len(self._channels.all), retries)
+        self._methods = Methods(self._replicas)
 
     async def run(
         self,
@@ -60,7 +68,8 @@ class AsyncClient:
         async def make_plan() -> MapPlan:
             return await self._do(self._methods.plan_map(header, timeout))
 
-        return AsyncMap(self._stubs["RunStream"], make_plan, inputs, num_parallel_calls, ordered)
+        sender = Sender(self._channels, self._replicas, make_plan, self._do)
+        return AsyncMap(sender, inputs, num_parallel_calls, ordered)
 
     async def describe(
         self, model: str, version: Version = None, timeout: float | None = None
@@ -76,7 +85,9 @@ class AsyncClient:
         await self._do(self._methods.wait_until_ready(model, version, timeout))
 
     async def close(self) -> None:
-        await self._channel.close()
+        self._replicas.closed = True
+        for channel in self._channels.all:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -93,7 +104,7 @@ class AsyncClient:
                     step = next(steps)
                     continue
                 try:
-                    reply: Any = await self._stubs[step.method](step.request, timeout=step.timeout)
+                    reply: Any = await self._channels.call(*step)
                 except grpc.aio.AioRpcError as error:
                     failure = error_for(error.code(), error.details())
                 else:

@@ -1,4 +1,4 @@
-"""`AsyncClient.map`: a parallel map whose calls share one `RunStream`.
+"""`AsyncClient.map`: a parallel map whose calls share one `RunStream` for each address.
 
 The event loop's thread owns all state. No task knows the iterator, so dropping it ends the stream.
 """
@@ -6,21 +6,33 @@ The event loop's thread owns all state. No task knows the iterator, so dropping 
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
 from carpool_batching import AsyncParallelMap
-from carpool_client.exchange import Exchange, MapPlan, Outcome
+from carpool_client.channel import Channels
+from carpool_client.errors import CarpoolError, Unavailable, error_for
+from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
+from carpool_client.replicas import Deadline, Replicas, Steps
 from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
 
-_Call: TypeAlias = asyncio.Future[Outputs]
+
+class _Call(NamedTuple):
+    future: asyncio.Future[Outputs]
+    request: bytes
+    deadline: Deadline
+
+
+_Outcomes: TypeAlias = list[tuple[_Call, Outcome]]
 
 
 class _Stream:
-    def __init__(self, run_stream: Any, plan: MapPlan) -> None:
+    def __init__(self, run_stream: Any, plan: MapPlan, settle: Callable[[_Outcomes], None]) -> None:
+        self._settle = settle
         self.exchange = Exchange[_Call](plan)
         self._has_news = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -29,11 +41,9 @@ class _Stream:
         if plan.timeout < math.inf:
             self._expire()
 
-    def send(self, request: bytes) -> _Call:
-        call: _Call = self.receiver.get_loop().create_future()
-        self.exchange.add(call, request)
+    def send(self, call: _Call) -> None:
+        self.exchange.add(call, call.request)
         self._has_news.set()
-        return call
 
     async def _messages(self) -> AsyncIterator[bytes]:
         while not self.exchange.ended:
@@ -51,7 +61,7 @@ class _Stream:
         )
         try:
             async for message in self.rpc:
-                _settle(self.exchange.receive(message))
+                self._settle(self.exchange.receive(message))
             status = await self.rpc.code(), await self.rpc.details()
         except grpc.aio.AioRpcError as error:
             status = error.code(), error.details()
@@ -59,40 +69,87 @@ class _Stream:
             status = grpc.StatusCode.UNKNOWN, repr(error)
         finally:
             self.rpc.cancel()
-            _settle(self.exchange.end(*status))
+            self._settle(self.exchange.end(*status))
             self._has_news.set()
             if self._timer is not None:
                 self._timer.cancel()
 
     def _expire(self) -> None:
-        _settle(self.exchange.expire())
+        self._settle(self.exchange.expire())
         loop = self.receiver.get_loop()
         self._timer = loop.call_later(self.exchange.seconds_to_expiry(), self._expire)
 
 
-class _Sender:
-    """Opens a stream for the first element, and another for the first after one has ended."""
+class Sender:
+    """Opens a stream for an address's first element, and another after that has ended."""
 
     _plan: MapPlan
 
-    def __init__(self, run_stream: Any, make_plan: Callable[[], Awaitable[MapPlan]]) -> None:
-        self._run_stream = run_stream
+    def __init__(
+        self,
+        channels: Channels,
+        replicas: Replicas,
+        make_plan: Callable[[], Awaitable[MapPlan]],
+        do: Callable[[Steps[Outputs]], Coroutine[Any, Any, Outputs]],
+    ) -> None:
+        self._channels = channels
+        self._replicas = replicas
         self._make_plan = make_plan
-        self.stream: _Stream | None = None
+        self._do = do
+        self._streams: dict[int, _Stream] = {}
+        self._retries: set[asyncio.Task[None]] = set()
+        self._cancelled = False
+        self.loop: asyncio.AbstractEventLoop | None = None
 
     async def prepare(self) -> None:
+        self.loop = asyncio.get_running_loop()
         self._plan = await self._make_plan()
 
     def encode(self, feeds: Feeds) -> bytes:
         return self._plan.encode(feeds)
 
-    def submit(self, feeds: Feeds) -> _Call:
+    def submit(self, feeds: Feeds) -> asyncio.Future[Outputs]:
         return self.send(self.encode(feeds))
 
-    def send(self, request: bytes) -> _Call:
-        if self.stream is None or self.stream.exchange.ended:
-            self.stream = _Stream(self._run_stream, self._plan)
-        return self.stream.send(request)
+    def send(self, request: bytes) -> asyncio.Future[Outputs]:
+        replica = self._replicas.pick()
+        stream = self._streams.get(replica)
+        if stream is None or stream.exchange.ended:
+            run_stream = partial(self._channels.call, replica, "RunStream")
+            settle = partial(self._settle, replica)
+            stream = self._streams[replica] = _Stream(run_stream, self._plan, settle)
+        call = _Call(asyncio.Future(loop=self.loop), request, Deadline(self._plan.timeout))
+        stream.send(call)
+        return call.future
+
+    def cancel(self) -> list[asyncio.Task[None]]:
+        """Returns the tasks that are ending."""
+        self._cancelled = True
+        for stream in self._streams.values():
+            stream.rpc.cancel()
+        for task in self._retries:
+            task.cancel()
+        return [*self._retries, *(stream.receiver for stream in self._streams.values())]
+
+    def _settle(self, replica: int, outcomes: _Outcomes) -> None:
+        for call, outcome in outcomes:
+            if isinstance(outcome, Unavailable) and not self._cancelled:
+                steps = resend(self._replicas, replica, outcome, call.request, call.deadline)
+                task = asyncio.create_task(self._retry(call, steps), name="carpool-map-retry")
+                self._retries.add(task)
+                task.add_done_callback(self._retries.discard)
+            else:
+                _resolve(call, outcome)
+
+    async def _retry(self, call: _Call, steps: Steps[Outputs]) -> None:
+        # gRPC tells of a closed channel by raising `CancelledError`.
+        outcome: Outcome = error_for(grpc.StatusCode.CANCELLED, None)
+        try:
+            outcome = await self._do(steps)
+        except CarpoolError as error:
+            outcome = error.with_traceback(None)
+        finally:
+            _resolve(call, outcome)
 
 
 class AsyncMap(AsyncParallelMap[Outputs]):
@@ -100,15 +157,14 @@ class AsyncMap(AsyncParallelMap[Outputs]):
 
     def __init__(
         self,
-        run_stream: Any,
-        make_plan: Callable[[], Awaitable[MapPlan]],
+        sender: Sender,
         inputs: Iterable[Feeds] | AsyncIterable[Feeds],
         num_parallel_calls: int,
         ordered: bool,
     ) -> None:
-        self._sender = sender = _Sender(run_stream, make_plan)
+        self._sender = sender
         check_many(inputs)
-        start: Callable[[Any], _Call] = sender.submit
+        start: Callable[[Any], asyncio.Future[Outputs]] = sender.submit
         elements: Iterable[Any] | AsyncIterable[Any] = inputs
         if not isinstance(inputs, AsyncIterable):
             # A thread reads it ahead, and the input may reuse an array. So that thread encodes.
@@ -126,22 +182,20 @@ class AsyncMap(AsyncParallelMap[Outputs]):
 
     async def aclose(self) -> None:
         await super().aclose()
-        if stream := self._sender.stream:
-            stream.rpc.cancel()
-            await asyncio.wait([stream.receiver])
+        if tasks := self._sender.cancel():
+            await asyncio.wait(tasks)
 
     def __del__(self) -> None:
         super().__del__()
-        if stream := self._sender.stream:
-            with contextlib.suppress(RuntimeError):  # The loop is closed, and the stream with it.
-                stream.receiver.get_loop().call_soon_threadsafe(stream.rpc.cancel)
+        if loop := self._sender.loop:
+            with contextlib.suppress(RuntimeError):  # The loop is closed, and the streams with it.
+                loop.call_soon_threadsafe(self._sender.cancel)
 
 
-def _settle(outcomes: Iterable[tuple[_Call, Outcome]]) -> None:
-    for call, outcome in outcomes:
-        if call.cancelled():
-            continue
-        if isinstance(outcome, Outputs):
-            call.set_result(outcome)
-        else:
-            call.set_exception(outcome)
+def _resolve(call: _Call, outcome: Outcome) -> None:
+    if call.future.cancelled():
+        return
+    if isinstance(outcome, Outputs):
+        call.future.set_result(outcome)
+    else:
+        call.future.set_exception(outcome)

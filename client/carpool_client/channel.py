@@ -1,23 +1,90 @@
 """How both clients connect."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from carpool_protos.credentials import (
+    CredentialsError,
+    checked_token,
+    read_certificates,
+    read_key_pair,
+)
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
 
-OPTIONS = [
+_OPTIONS: list[tuple[str, int | str]] = [
     # The default of 4 MiB is less than many an output. The server limits what is sent to it.
     ("grpc.max_receive_message_length", 2**31 - 1),
     # The default back-off grows to two minutes, long after a restarted server is back.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Despite its name, this is how long a call waits for a host that does not answer.
+    ("grpc.min_reconnect_backoff_ms", 4000),
+    # Pings, only during calls, find a host that has vanished without closing the connection.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    # Over the records of a DNS name, which is looked up again whenever a connection ends.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
 
 
-def stubs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    """Paths of PEM files. `Tls()` trusts the public authorities."""
+
+    ca: str | Path | None = None
+    """The authorities that may have signed the server's certificate."""
+    cert: str | Path | None = None
+    """With `key`, for a server that demands a certificate of its clients."""
+    key: str | Path | None = None
+    server_name: str | None = None
+    """The name in the server's certificate, where it is not the one in the address."""
+
+
+class Channels:
+    """One channel for each address. `api` is `grpc` or `grpc.aio`."""
+
+    def __init__(
+        self, api: ModuleType, address: str | Sequence[str], tls: Tls | None, token: str | None
+    ) -> None:
+        listed = address.split(",") if isinstance(address, str) else address
+        addresses = [each.strip() for each in listed]
+        if not (addresses and all(addresses)):
+            raise ValueError(f"address is {address!r}, expected HOST:PORT or several of them")
+        self.metadata = None
+        if token is not None:
+            self.metadata = (("authorization", f"Bearer {checked_token(token.strip(), 'token')}"),)
+        if tls is None:
+            self.all = [api.insecure_channel(each, _OPTIONS) for each in addresses]
+        else:
+            name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+            credentials = _credentials(tls)
+            self.all = [api.secure_channel(a, credentials, [*_OPTIONS, *name]) for a in addresses]
+        self.stubs = [_stubs(channel) for channel in self.all]
+
+    def call(self, replica: int, method: str, request: Any, timeout: float | None = None) -> Any:
+        return self.stubs[replica][method](request, timeout=timeout, metadata=self.metadata)
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    cert = key = None
+    if tls.cert and tls.key:
+        cert, key = read_key_pair(Path(tls.cert), Path(tls.key))
+    elif tls.cert or tls.key:
+        raise CredentialsError("a client certificate and its key go together; give both")
+    ca = read_certificates(Path(tls.ca)) if tls.ca else None
+    return grpc.ssl_channel_credentials(ca, key, cert)
+
+
+def _stubs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
     """The callable of each method, by name. `Run` and `RunStream` take encoded requests."""
     path = f"/{pb.DESCRIPTOR.services_by_name['Inference'].full_name}/"
     return {

@@ -6,24 +6,36 @@ from typing import Any, Self
 
 import grpc
 
-from carpool_client import channel
+from carpool_client.channel import Channels, Tls
 from carpool_client.errors import error_for
 from carpool_client.mapping import Map
+from carpool_client.replicas import DEFAULT_RETRIES, Pause, Replicas, Steps, T
 from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
-from carpool_client.steps import Methods, Pause, Steps, T
+from carpool_client.steps import Methods
 
 
 class Client:
     """A connection to a server, such as `Client("localhost:8500")`. Threads may share it.
 
     A failed call raises `CarpoolError`. Timeouts are seconds. A `version` is a number or a label.
+
+    Calls go in turn to several addresses, and to the records of a DNS name. One that fails as
+    UNAVAILABLE is tried at the other addresses, and then for `retries` more rounds, after growing
+    pauses. So a model may run a request twice; with `retries=0` nothing is sent twice.
     """
 
-    def __init__(self, address: str = "localhost:8500") -> None:
-        self._channel = grpc.insecure_channel(address, channel.OPTIONS)
-        self._stubs = channel.stubs(self._channel)
-        self._methods = Methods()
+    def __init__(
+        self,
+        address: str | Sequence[str] = "localhost:8500",
+        *,
+        tls: Tls | None = None,
+        token: str | None = None,
+        retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._channels = Channels(grpc, address, tls, token)
+        self._replicas = Replicas(len(self._channels.all), retries)
+        self._methods = Methods(self._replicas)
 
     def run(
         self,
@@ -66,7 +78,7 @@ class Client:
         """
         header = Header(model, version, signature, fetches, (), priority)
         plan = self._do(self._methods.plan_map(header, timeout))
-        return Map(self._stubs["RunStream"], plan, inputs, num_parallel_calls, ordered)
+        return Map(self._channels, self._replicas, plan, inputs, num_parallel_calls, ordered)
 
     def describe(
         self, model: str, version: Version = None, timeout: float | None = None
@@ -85,7 +97,9 @@ class Client:
         self._do(self._methods.wait_until_ready(model, version, timeout))
 
     def close(self) -> None:
-        self._channel.close()
+        self._replicas.closed = True
+        for channel in self._channels.all:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -102,7 +116,7 @@ class Client:
                     step = next(steps)
                     continue
                 try:
-                    reply: Any = self._stubs[step.method](step.request, timeout=step.timeout)
+                    reply: Any = self._channels.call(*step)
                 except grpc.RpcError as error:
                     failure = error_for(error.code(), error.details())
                 else:

@@ -24,7 +24,7 @@ class NotFound(CarpoolError):
 
 
 class Unavailable(CarpoolError):
-    """The server is unreachable, full, loading or draining. It is safe to try again."""
+    """The server is unreachable, full, loading or draining, and retries did not help."""
 
 
 class DeadlineExceeded(CarpoolError):
@@ -33,6 +33,10 @@ class DeadlineExceeded(CarpoolError):
 
 class ResourceExhausted(CarpoolError):
     """A message is past a size limit."""
+
+
+class Unauthenticated(CarpoolError):
+    """The server wants a token, or another one."""
 
 
 class InternalError(CarpoolError):
@@ -46,6 +50,7 @@ _CLASSES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhausted,
     grpc.StatusCode.INTERNAL: InternalError,
+    grpc.StatusCode.UNAUTHENTICATED: Unauthenticated,
 }
 
 

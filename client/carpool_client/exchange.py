@@ -11,7 +11,8 @@ from typing import Generic, TypeAlias, TypeVar
 
 import grpc
 
-from carpool_client.errors import CarpoolError, error_for
+from carpool_client.errors import CarpoolError, Unavailable, error_for
+from carpool_client.replicas import Deadline, Replicas, Steps
 from carpool_client.requests import Feeds, RequestEncoder
 from carpool_client.results import Outputs, read_outputs
 from carpool_protos.v1 import inference_pb2 as pb
@@ -46,6 +47,15 @@ class MapPlan:
                 f"the request is {size} bytes, and the server's limit is {self.max_request_bytes}",
             )
         return message
+
+
+def resend(
+    replicas: Replicas, failed: int, error: Unavailable, message: bytes, deadline: Deadline
+) -> Steps[Outputs]:
+    """Retries an element as a call of its own, so that it keeps its own deadline and pauses."""
+    replicas.shun(failed)
+    request = pb.RunStreamRequest.FromString(message).requests[0].SerializeToString()
+    return read_outputs((yield from replicas.retry(failed, error, "Run", request, deadline)))
 
 
 class Exchange(Generic[Call]):

@@ -1,4 +1,4 @@
-"""`Client.map`: a parallel map whose calls share one `RunStream`.
+"""`Client.map`: a parallel map whose calls share one `RunStream` for each address.
 
 The map's thread encodes, one of gRPC's sends, and one of ours receives. None of them knows the
 iterator, so dropping it closes the stream.
@@ -7,13 +7,18 @@ iterator, so dropping it closes the stream.
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
 from carpool_batching import ParallelMap
-from carpool_client.exchange import Exchange, MapPlan, Outcome
+from carpool_client.background import Background
+from carpool_client.channel import Channels
+from carpool_client.errors import Unavailable
+from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
+from carpool_client.replicas import Deadline, Replicas
 from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
 
@@ -21,9 +26,11 @@ from carpool_client.results import Outputs
 class _Call:
     """All of a future that the map needs. `concurrent.futures.Future` costs several times more."""
 
-    __slots__ = ("_callback", "_outcome")
+    __slots__ = ("_callback", "_outcome", "deadline", "request")
 
-    def __init__(self) -> None:
+    def __init__(self, request: bytes, deadline: Deadline) -> None:
+        self.request = request
+        self.deadline = deadline
         self._callback: Callable[[Any], Any] | None = None
         self._outcome: Outcome | None = None
 
@@ -37,6 +44,7 @@ class _Call:
             callback(self)
 
     def settle(self, outcome: Outcome) -> None:
+        self.request = b""
         self._outcome = outcome
         if (callback := self._callback) is not None:
             self._callback = None
@@ -54,10 +62,16 @@ class _Call:
         """The map cancels only when it closes, and then the whole stream is cancelled."""
 
 
+_Outcomes: TypeAlias = list[tuple[_Call, Outcome]]
+
+
 class _Stream:
-    def __init__(self, run_stream: Any, plan: MapPlan, first: _Call, request: bytes) -> None:
+    def __init__(
+        self, run_stream: Any, plan: MapPlan, settle: Callable[[_Outcomes], None], first: _Call
+    ) -> None:
+        self._settle = settle
         self._exchange = Exchange[_Call](plan)
-        self._exchange.add(first, request)  # Now, since the stream may end as soon as it begins.
+        self._exchange.add(first, first.request)  # Now, since the stream may end as it begins.
         self._lock = threading.Lock()  # Guards the exchange.
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._ended = threading.Event()
@@ -66,12 +80,12 @@ class _Stream:
         if plan.timeout < math.inf:
             threading.Thread(target=self._expire, name="carpool-map-expire", daemon=True).start()
 
-    def send(self, call: _Call, request: bytes) -> bool:
+    def send(self, call: _Call) -> bool:
         """False if the stream has ended."""
         with self._lock:
             if self._exchange.ended:
                 return False
-            self._exchange.add(call, request)
+            self._exchange.add(call, call.request)
         if self._doorbell.empty():
             self._doorbell.put(None)
         return True
@@ -91,7 +105,7 @@ class _Stream:
             for message in self.rpc:
                 with self._lock:
                     outcomes = self._exchange.receive(message)
-                _settle(outcomes)
+                self._settle(outcomes)
             status = self.rpc.code(), self.rpc.details()
         except grpc.RpcError as error:
             status = error.code(), error.details()
@@ -102,29 +116,35 @@ class _Stream:
             outcomes = self._exchange.end(*status)
         self._ended.set()
         self._doorbell.put(None)
-        _settle(outcomes)
+        self._settle(outcomes)
 
     def _expire(self) -> None:
         seconds = 0.0
         while not self._ended.wait(min(seconds, threading.TIMEOUT_MAX)):
             with self._lock:
                 outcomes, seconds = self._exchange.expire(), self._exchange.seconds_to_expiry()
-            _settle(outcomes)
+            self._settle(outcomes)
 
 
 class _Sender:
-    """Opens a stream for the first element, and another for the first after one has ended."""
+    """Opens a stream for an address's first element, and another after that has ended."""
 
-    def __init__(self, run_stream: Any, plan: MapPlan) -> None:
-        self._run_stream = run_stream
+    def __init__(self, channels: Channels, replicas: Replicas, plan: MapPlan) -> None:
+        self._channels = channels
+        self._replicas = replicas
         self._plan = plan
-        self._stream: _Stream | None = None
+        self._streams: list[_Stream | None] = [None] * replicas.count
+        self._retries = Background(channels)
         self._closed = False
 
     def submit(self, feeds: Feeds) -> _Call:
-        call, request = _Call(), self._plan.encode(feeds)
-        if self._stream is None or not self._stream.send(call, request):
-            self._stream = _Stream(self._run_stream, self._plan, call, request)
+        call = _Call(self._plan.encode(feeds), Deadline(self._plan.timeout))
+        replica = self._replicas.pick()
+        stream = self._streams[replica]
+        if stream is None or not stream.send(call):
+            run_stream = partial(self._channels.call, replica, "RunStream")
+            settle = partial(self._settle, replica)
+            self._streams[replica] = _Stream(run_stream, self._plan, settle, call)
             if self._closed:
                 self.close()
         return call
@@ -132,8 +152,18 @@ class _Sender:
     def close(self) -> None:
         """It takes no lock of ours, since the garbage collector may call it on any thread."""
         self._closed = True
-        if self._stream is not None:
-            self._stream.rpc.cancel()
+        self._retries.close()
+        for stream in self._streams:
+            if stream is not None:
+                stream.rpc.cancel()
+
+    def _settle(self, replica: int, outcomes: _Outcomes) -> None:
+        for call, outcome in outcomes:
+            if isinstance(outcome, Unavailable) and not self._closed:
+                steps = resend(self._replicas, replica, outcome, call.request, call.deadline)
+                self._retries.start(steps, call.settle)
+            else:
+                call.settle(outcome)
 
 
 class Map(ParallelMap[Outputs]):
@@ -141,13 +171,14 @@ class Map(ParallelMap[Outputs]):
 
     def __init__(
         self,
-        run_stream: Any,
+        channels: Channels,
+        replicas: Replicas,
         plan: MapPlan,
         inputs: Iterable[Feeds],
         num_parallel_calls: int,
         ordered: bool,
     ) -> None:
-        self._sender = _Sender(run_stream, plan)
+        self._sender = _Sender(channels, replicas, plan)
         check_many(inputs)
         super().__init__(self._sender.submit, inputs, num_parallel_calls, ordered=ordered)
 
@@ -163,8 +194,3 @@ class Map(ParallelMap[Outputs]):
     def close(self) -> None:
         super().close()
         self._sender.close()
-
-
-def _settle(outcomes: Iterable[tuple[_Call, Outcome]]) -> None:
-    for call, outcome in outcomes:
-        call.settle(outcome)

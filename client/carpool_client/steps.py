@@ -1,13 +1,6 @@
-"""The logic of each client method, written once for both clients.
-
-A method is a generator that yields the calls that it wants made, and is sent their replies or
-thrown their errors. `Client` makes the calls by blocking, and `AsyncClient` by awaiting.
-"""
+"""The logic of each client method, written once for both clients, as procedures."""
 
 import math
-import time
-from collections.abc import Generator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -21,6 +14,7 @@ from carpool_client.errors import (
     Unavailable,
 )
 from carpool_client.exchange import MapPlan
+from carpool_client.replicas import Deadline, Pause, Replicas, Steps
 from carpool_client.requests import (
     Feeds,
     Header,
@@ -40,56 +34,32 @@ from carpool_client.results import (
 )
 from carpool_protos.v1 import inference_pb2 as pb
 
-T = TypeVar("T")
-
 _READY_POLL_SECONDS = 0.05
 _READY_TRY_SECONDS = 2.0
 
 
-class Rpc(NamedTuple):
-    method: str
-    request: Any
-    timeout: float | None
-
-
-class Pause(NamedTuple):
-    seconds: float
-
-
-Steps: TypeAlias = Generator[Rpc | Pause, Any, T]
-
-
-class Deadline:
-    """One timeout, spread over however many calls a method makes."""
-
-    def __init__(self, timeout: float | None) -> None:
-        self._at = math.inf if timeout is None else time.monotonic() + timeout
-
-    def left(self) -> float | None:
-        return None if self._at == math.inf else max(0.0, self._at - time.monotonic())
-
-
 class Methods:
-    def __init__(self) -> None:
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
         # Threads share it without a lock. At worst two of them ask for the same description.
         self._models: dict[tuple[str, Version], ModelInfo] = {}
 
     def run(self, header: Header, feeds: Feeds, timeout: float | None) -> Steps[Outputs]:
         deadline = Deadline(timeout)
         remembered = self._models.get((header.model, header.version))
-        info = remembered or (yield from self._describe_for_casting(header, deadline))
+        info = remembered or (yield from self._describe_for_casting(header, deadline, retry=False))
         try:
             request = RequestEncoder(header, info).encode(feeds)
-            return read_outputs((yield Rpc("Run", request, deadline.left())))
+            return read_outputs((yield from self._replicas.call("Run", request, deadline)))
         except InvalidArgument:
             if info is not remembered:
                 raise
             # The model may have been replaced by one with other dtypes.
-            fresh = yield from self._describe_for_casting(header, deadline)
+            fresh = yield from self._describe_for_casting(header, deadline, retry=True)
             if fresh is None or (info is not None and fresh.signatures == info.signatures):
                 raise
         request = RequestEncoder(header, fresh).encode(feeds)
-        return read_outputs((yield Rpc("Run", request, deadline.left())))
+        return read_outputs((yield from self._replicas.call("Run", request, deadline)))
 
     def plan_map(self, header: Header, timeout: float | None) -> Steps[MapPlan]:
         """Raises what would otherwise be the error of every element."""
@@ -106,15 +76,17 @@ class Methods:
         seconds = math.inf if timeout is None else timeout
         return MapPlan(RequestEncoder(header, info), info.max_request_bytes, seconds)
 
-    def describe(self, model: str, version: Version, timeout: float | None) -> Steps[ModelInfo]:
+    def describe(
+        self, model: str, version: Version, timeout: float | None, retry: bool = True
+    ) -> Steps[ModelInfo]:
         request = pb.DescribeModelRequest(model=model, **version_fields(version))
-        info = read_model((yield Rpc("DescribeModel", request, Deadline(timeout).left())))
-        self._models[model, version] = info
+        reply = yield from self._replicas.call("DescribeModel", request, Deadline(timeout), retry)
+        info = self._models[model, version] = read_model(reply)
         return info
 
     def list_models(self, timeout: float | None) -> Steps[dict[str, ModelStatus]]:
-        request = pb.ListModelsRequest()
-        return read_statuses((yield Rpc("ListModels", request, Deadline(timeout).left())))
+        request, deadline = pb.ListModelsRequest(), Deadline(timeout)
+        return read_statuses((yield from self._replicas.call("ListModels", request, deadline)))
 
     def wait_until_ready(
         self, model: str | None, version: Version, timeout: float | None
@@ -126,9 +98,11 @@ class Methods:
             try_seconds = _READY_TRY_SECONDS if left is None else min(left, _READY_TRY_SECONDS)
             try:
                 if model is not None:
-                    yield from self.describe(model, version, try_seconds)
+                    yield from self.describe(model, version, try_seconds, retry=False)
                     return
-                health = yield Rpc("Check", health_pb2.HealthCheckRequest(), try_seconds)
+                health = yield from self._replicas.call(
+                    "Check", health_pb2.HealthCheckRequest(), Deadline(try_seconds), retry=False
+                )
                 if health.status == health.SERVING:
                     return
                 reason = "the server is loading its models, or is draining"
@@ -141,9 +115,11 @@ class Methods:
                 raise DeadlineExceeded(grpc.StatusCode.DEADLINE_EXCEEDED, message)
             yield Pause(_READY_POLL_SECONDS)
 
-    def _describe_for_casting(self, header: Header, deadline: Deadline) -> Steps[ModelInfo | None]:
+    def _describe_for_casting(
+        self, header: Header, deadline: Deadline, retry: bool
+    ) -> Steps[ModelInfo | None]:
         """If this fails, `Run` goes ahead and gives the error, so that the server counts it."""
         try:
-            return (yield from self.describe(header.model, header.version, deadline.left()))
+            return (yield from self.describe(header.model, header.version, deadline.left(), retry))
         except CarpoolError:
             return None

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -126,6 +127,7 @@ class Server:
                 settings.port,
                 endpoints,
                 max_request_bytes=settings.max_request_bytes,
+                max_connection_age_s=settings.max_connection_age_s,
                 after_turn=self.scheduler.wake,
                 turn_took=self.monitor.stalls.on_lane_turn,
                 is_ready=self.health.is_ready,
@@ -144,8 +146,12 @@ class Server:
 
     def stop(self) -> bool:
         """Answers what was accepted, within the grace. False if a model had to be abandoned."""
-        if self.gateway.draining:
+        if self.health.stopping:
             return True
+        was_ready, self.health.stopping = self.health.is_ready(), True
+        self._grpc.health.refresh()
+        if was_ready:
+            time.sleep(self.settings.drain_delay_s)
         self.gateway.draining = True
         http = threading.Thread(target=self._stop_http, name="carpool-http-stop")
         http.start()

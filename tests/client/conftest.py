@@ -54,14 +54,15 @@ def connect(request):
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
 
-    async def make_async(address):
-        return Driven(AsyncClient(address), loop)
+    async def make_async(address, options):
+        return Driven(AsyncClient(address, **options), loop)
 
-    def make(address):
+    def make(address, **options):
         if request.param == "blocking":
-            clients.append(Client(address))
+            clients.append(Client(address, **options))
         else:
-            clients.append(asyncio.run_coroutine_threadsafe(make_async(address), loop).result())
+            making = asyncio.run_coroutine_threadsafe(make_async(address, options), loop)
+            clients.append(making.result())
         return clients[-1]
 
     yield make
@@ -74,4 +75,4 @@ def connect(request):
 
 @pytest.fixture
 def client(scripted, connect):  # noqa: F811
-    return connect(scripted.address)
+    return connect(scripted.address, retries=1)

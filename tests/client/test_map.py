@@ -202,7 +202,7 @@ def test_a_killed_server_fails_what_was_in_flight_and_the_map_outlives_it(tmp_pa
             sent.put(value)
 
     with server_process("serve", model, "--port=0", "--http-port=0") as first:
-        client = connect(first.grpc_address)
+        client = connect(first.grpc_address, retries=1)
         results = client.map("m", inputs())
         source.put(0)
         assert take(results, 1) == [2]

@@ -142,7 +142,7 @@ def test_a_timeout(client):
 
 
 def test_a_server_that_comes_late_and_comes_back_with_other_dtypes(tmp_path, connect, free_port):
-    client = connect(f"127.0.0.1:{free_port}")
+    client = connect(f"127.0.0.1:{free_port}", retries=1)
     with pytest.raises(Unavailable):
         client.run("m", {"x": [1]})
     with pytest.raises(DeadlineExceeded, match=r"not ready after 0\.1 s"):

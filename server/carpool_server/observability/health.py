@@ -15,6 +15,8 @@ class Health:
         self._registry = registry
         self._scheduler = scheduler
         self._gateway = gateway
+        self.stopping = False
+        """Set before the gateway drains, so that balancers can turn away first."""
         self.lane_stalled_seconds: Callable[[], float] = lambda: 0.0
 
     def why_not_live(self) -> str | None:
@@ -34,7 +36,7 @@ class Health:
         return None
 
     def why_not_ready(self) -> str | None:
-        if self._gateway.draining:
+        if self.stopping or self._gateway.draining:
             return "the server is shutting down"
         if not self._registry.started.is_set():
             return "models are loading"

@@ -43,6 +43,31 @@ class TritonSettings(Table):
     )
 
 
+class TlsSettings(Table):
+    cert: LocalPath | None = Field(
+        default=None,
+        description="The server's certificate, and then any intermediate ones, as PEM. With it, "
+        "both ports speak TLS alone.",
+    )
+    key: LocalPath | None = Field(
+        default=None, description="The certificate's private key, as PEM with no passphrase."
+    )
+    client_ca: LocalPath | None = Field(
+        default=None,
+        description="Clients need a certificate that one of these authorities has signed.",
+    )
+
+
+class AuthSettings(Table):
+    tokens_file: LocalPath | None = Field(
+        default=None,
+        description="Bearer tokens, one a line. Every request but a health probe needs one.",
+    )
+    management_tokens_file: LocalPath | None = Field(
+        default=None, description="The tokens that may also load, unload and reload models."
+    )
+
+
 class ConfiguredModel(ModelSettings):
     path: PathOrUrl | None = Field(
         default=None,
@@ -72,6 +97,15 @@ class ServerSettings(Table):
     load_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
         default=1800.0, description="A version that takes longer than this to load has failed."
     )
+    max_connection_age_s: Annotated[Duration, Field(le=10**6)] = Field(
+        default=0.0,
+        description="Ask a gRPC client to connect anew after about this long, so that new replicas "
+        "get traffic; 0 is never.",
+    )
+    drain_delay_s: Duration = Field(
+        default=0.0,
+        description="After SIGTERM, how long the server goes on serving while it reports unready.",
+    )
     shutdown_grace_s: Duration = Field(
         default=30.0, description="How long requests in flight get to finish when the server stops."
     )
@@ -91,6 +125,12 @@ class ServerSettings(Table):
     )
     pools: dict[Name, PoolSettings] = Field(
         default={}, description="A pool of threads that run models. `default` always exists."
+    )
+    tls: TlsSettings = Field(
+        default=TlsSettings(), description="[TLS and mutual TLS](operating.md#tls)."
+    )
+    auth: AuthSettings = Field(
+        default=AuthSettings(), description="[Bearer tokens](operating.md#tokens)."
     )
     triton: TritonSettings = Field(
         default=TritonSettings(), description="For [clients and dashboards of Triton](triton.md)."

@@ -1,6 +1,7 @@
 """The gRPC port: an ordinary server that owns it, with the fast lane beside it."""
 
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +38,7 @@ class GrpcPort:
         after_turn: Callable[[], None],
         turn_took: Callable[[float], None],
         is_ready: Callable[[], bool],
+        max_connection_age_s: float = 0.0,
         listening: Listening | None = None,
     ) -> None:
         listening = listening or Listening()
@@ -44,6 +46,9 @@ class GrpcPort:
             # grpcio does not say why it cannot bind, so an ordinary socket tries first.
             listen(host, port, "--port").close()
         options = {**dict(_options(max_request_bytes)), **listening.grpc_options}
+        if max_connection_age_s:
+            # Its grace is left endless, so that no call is ever cut for its connection's age.
+            options.setdefault("grpc.max_connection_age_ms", math.ceil(max_connection_age_s * 1e3))
         self._threads = ThreadPoolExecutor(_MAX_HANDLER_THREADS, "carpool-grpc")
         self._server = grpc.server(self._threads, options=list(options.items()))
         self._lane = None

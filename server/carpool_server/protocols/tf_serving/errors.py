@@ -29,6 +29,7 @@ UNKNOWN = cast(Code, enum.Enum("Code", {"UNKNOWN": 2}).UNKNOWN)  # type: ignore[
 _HTTP_STATUSES = {
     Code.INVALID_ARGUMENT: 400,
     Code.FAILED_PRECONDITION: 400,
+    Code.UNAUTHENTICATED: 401,
     Code.PERMISSION_DENIED: 403,
     Code.NOT_FOUND: 404,
     Code.RESOURCE_EXHAUSTED: 429,
