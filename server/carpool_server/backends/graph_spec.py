@@ -1,5 +1,7 @@
 """What a SavedModel says of a tensor beyond its dtype and shape. It needs no TensorFlow."""
 
+from dataclasses import fields
+
 from carpool_batching import TensorSpec
 
 
@@ -14,3 +16,11 @@ class GraphTensorSpec(TensorSpec):
     ) -> None:
         super().__init__(dtype, shape, optional=default is not None)
         vars(self).update(graph_name=graph_name, default=default)
+
+    def __eq__(self, other: object) -> bool:
+        """Names in a graph make no difference to what a tensor accepts."""
+        return isinstance(other, TensorSpec) and all(
+            getattr(self, field.name) == getattr(other, field.name) for field in fields(TensorSpec)
+        )
+
+    __hash__ = TensorSpec.__hash__

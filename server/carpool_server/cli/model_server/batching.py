@@ -40,6 +40,8 @@ def read_batching(file: Path | None) -> tuple[dict[str, Any], int]:
         raise SettingsError(
             f"{file}: the last of allowed_batch_sizes must equal max_batch_size, {largest}"
         )
+    if sizes and sizes[-1] > per_run:
+        sizes = [*(size for size in sizes if size < per_run), per_run]
     if given.pad_variable_length_inputs:
         logger.warning(
             "%s: pad_variable_length_inputs is ignored, so requests of different shapes run in "
@@ -49,7 +51,7 @@ def read_batching(file: Path | None) -> tuple[dict[str, Any], int]:
     table = {
         "mode": "batch",
         "max_batch_size": per_run,
-        "allowed_batch_sizes": [*(n for n in sizes[:-1] if n < per_run), per_run] if sizes else [],
+        "allowed_batch_sizes": sizes,
         "batch_timeout_ms": numbers["batch_timeout_micros"] / 1000,
         "max_queued_rows": min(_MOST_ROWS, per_run * (numbers["max_enqueued_batches"] or 1)),
     }

@@ -8,7 +8,7 @@ from typing import Any
 from carpool_batching import CancellationToken, Result, SessionError
 from carpool_batching.task import Outcome
 from carpool_server.gateway import Header
-from carpool_server.models.registry import UnknownVersion
+from carpool_server.models.registry import NotLoaded, UnknownVersion
 from carpool_server.models.served import ServedVersion
 from carpool_server.protocols import wire
 from carpool_server.protocols.tf_serving import apis, describe, messages
@@ -106,7 +106,7 @@ class _Inference:
             headers = self._pinned(header, tasks, examples)
             try:
                 return submit_together(submit, headers, answer)
-            except UnknownVersion:
+            except (NotLoaded, UnknownVersion):
                 continue  # It was replaced after it was looked up, so look again.
             except SessionError as error:
                 raise self._front.failed(header, error, submitted=False) from None

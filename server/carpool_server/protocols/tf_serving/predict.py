@@ -21,8 +21,10 @@ _KEY, _VALUE = 1, 2
 class PredictDecoder:
     def __init__(self, front: Front) -> None:
         self._front = front
-        content = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE, tensors.CONTENT_FIELD)
-        self.decode = TemplateCache(self._parse, content).decode
+        tensor = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE)
+        # Python clients send `tensor_content`. Most others send `float_val`, which is raw data too.
+        as_floats = TemplateCache(self._parse, (*tensor, tensors.FLOATS_FIELD)).decode
+        self.decode = TemplateCache(as_floats, (*tensor, tensors.CONTENT_FIELD)).decode
 
     def _parse(self, payload: bytes) -> Decoded[Header]:
         header = unnamed(PREDICT)

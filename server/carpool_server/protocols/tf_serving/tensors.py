@@ -52,6 +52,7 @@ _DATA_TYPE = _FIELDS["dtype"].enum_type
 _DTYPES = {_DATA_TYPE.values_by_name[kind.name].number: dtype for dtype, kind in _TYPES.items()}
 
 CONTENT_FIELD: int = _FIELDS["tensor_content"].number
+FLOATS_FIELD: int = _FIELDS["float_val"].number
 
 
 def data_type(dtype: str) -> str:
@@ -79,7 +80,7 @@ def check_decoded_size(layout: Layout, max_bytes: int, string_bytes: int = 0) ->
 
 
 def read_tensors(tensors: Mapping[str, Any], max_bytes: int) -> tuple[Layout, list[Buffer]]:
-    """A buffer is `bytes` only if it is a `tensor_content` that has not been looked into."""
+    """A buffer is `bytes` only if it is a tensor's one source of data, whole and unchanged."""
     layout = make_layout([_describe(name, tensor) for name, tensor in tensors.items()])
     pairs = [(info, tensors[info.name]) for info in layout]
     check_decoded_size(layout, max_bytes, sum(_filled_string_bytes(*pair) for pair in pairs))
@@ -141,13 +142,18 @@ def _read_data(info: TensorInfo, tensor: Any) -> Buffer:
     if not info.size:
         return b""
     if not content:
-        return buffer_of(_filled(_typed_values(info, tensor), info.size, 0))
+        values = _typed_values(info, tensor)
+        if info.dtype == "float32" and len(values) == info.size:
+            return values.tobytes()
+        return buffer_of(_filled(values, info.size, 0))
     if len(content) != info.length:
         raise InvalidInput(
             f"it has {len(content)} bytes, expected {info.length} for "
             f"{info.dtype}{list(info.shape)}"
         )
-    return buffer_of(np.frombuffer(content, np.uint8) != 0) if info.dtype == "bool" else content
+    if info.dtype == "bool":
+        return buffer_of(np.frombuffer(content, np.uint8) != 0)
+    return memoryview(content) if tensor.float_val else content
 
 
 def _typed_values(info: TensorInfo, tensor: Any) -> Array:
