@@ -13,6 +13,8 @@ _TRUSTED_RUNS = 2
 # Sizes, or rates, that differ by less than this are as good as equal.
 _DIFFERENT = 1.2
 _LONE_REQUESTS_PER_RUN = 1.05
+# No model runs more rows in less time. A curve that says so by this much has measured interference.
+_IMPOSSIBLE = 1.5
 
 
 class Curve(NamedTuple):
@@ -51,12 +53,25 @@ def gain(learned: Sequence[Curve], recent: Recent) -> Gain:
     if not larger:
         why = "Requests come one at a time, and only" if lone else "Only"
         return Gain(f"{why} runs of {_rows(smallest)} have been measured, so no gain is known yet.")
-    if lone or not recent.rows_per_run:
-        usual = max(larger, key=lambda point: point.rows * point.runs)
-        why = "Requests come one at a time" if lone else "No requests are running"
-        return Gain(f"{why}, so nothing is merged now. {_compared(usual, smallest)}")
-    in_use = min(larger, key=lambda point: abs(point.rows - (recent.rows_per_run or 0)))
-    return Gain(_compared(in_use, smallest), _factor(in_use, smallest))
+    rows_now = None if lone else recent.rows_per_run
+    batch = _in_use(larger, rows_now)
+    if _contradicted(smallest, points) or _contradicted(batch, points):
+        return Gain("Run times are too uneven to measure a gain; other work may be taking the CPU.")
+    if rows_now:
+        return Gain(_compared(batch, smallest), _factor(batch, smallest))
+    why = "Requests come one at a time" if lone else "No requests are running"
+    return Gain(f"{why}, so nothing is merged now. {_compared(batch, smallest)}")
+
+
+def _in_use(points: Sequence[CostPoint], rows_now: float | None) -> CostPoint:
+    """The size nearest to the present one, or else the one that has carried the most rows."""
+    if rows_now:
+        return min(points, key=lambda point: abs(point.rows - rows_now))
+    return max(points, key=lambda point: point.rows * point.runs)
+
+
+def _contradicted(point: CostPoint, points: Sequence[CostPoint]) -> bool:
+    return any(p.rows > point.rows and _IMPOSSIBLE * p.seconds < point.seconds for p in points)
 
 
 def _at_one_width(tensors: str, points: Sequence[CostPoint]) -> Curve:

@@ -7,6 +7,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
 from carpool_server.observability.health import Health
+from carpool_server.observability.page import build_page
 from carpool_server.observability.status import Status
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -18,6 +19,7 @@ def operator_routes(
     health: Health, metrics: CollectorRegistry, status: Status
 ) -> list[web.RouteDef]:
     return [
+        web.get("/", _status_page()),
         web.get("/status.json", _status_json(status)),
         web.get("/metrics", metrics_page(metrics)),
         web.get("/v2/health/live", _probe(health.why_not_live)),
@@ -30,6 +32,16 @@ def metrics_page(metrics: CollectorRegistry) -> Handler:
         # With hundreds of models this takes long enough to hold up other requests.
         body = await asyncio.to_thread(generate_latest, metrics)
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    return page
+
+
+def _status_page() -> Handler:
+    html, policy = build_page()
+    headers = {**_AS_IT_IS, "Content-Security-Policy": policy}
+
+    async def page(request: web.Request) -> web.Response:
+        return web.Response(text=html, content_type="text/html", headers=headers)
 
     return page
 

@@ -1,0 +1,40 @@
+"""The table of metrics in the manual is what the server exports."""
+
+import re
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from carpool_server.observability import metrics, stalls
+from support.scripted import refusal, request, scripted_server
+from support.servers import http_get
+
+MANUAL = Path(__file__).parents[3] / "docs" / "monitoring.md"
+
+
+def documented():
+    rows = re.findall(r"^\| `(carpool_\w+)` \| (\w+) \|([^|]*)\|", MANUAL.read_text(), re.MULTILINE)
+    return {name: (kind, set(re.findall(r"\w+", labels))) for name, kind, labels in rows}
+
+
+def exported(server):
+    return {
+        family.name + ("_total" if family.type == "counter" else ""): (
+            family.type,
+            {label for sample in family.samples for label in sample.labels} - {"le"},
+        )
+        for family in text_string_to_metric_families(http_get(server, "/metrics"))
+    }
+
+
+def test_names_types_and_labels_agree(tmp_path, monkeypatch):
+    # As on a machine with a cgroup, for a model with a worker process.
+    monkeypatch.setattr(stalls, "throttled_seconds", lambda: 0.0)
+    monkeypatch.setattr(metrics, "_resident_bytes", lambda pid: 1)
+    with scripted_server(tmp_path) as scripted:
+        vars(scripted.server.registry.resolve("m"))["worker_pids"] = lambda: [0]
+        held = scripted.hold()
+        refusal(scripted.stub.Run, request(1), timeout=1)
+        scripted.script.release()
+        held.result()
+        assert exported(scripted.server) == documented()

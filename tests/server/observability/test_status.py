@@ -1,0 +1,143 @@
+"""`/status.json` after known traffic, and the page as HTTP sees it."""
+
+import json
+import re
+import urllib.request
+
+import numpy as np
+import pytest
+
+from carpool_batching import Code, RunReport
+from carpool_batching.result import CloseReason
+from carpool_server.observability.histogram import Snapshot
+from carpool_server.observability.meters import VersionMeters
+from carpool_server.observability.traffic import WINDOW_TICKS, Traffic
+from support.kserve import python_model, rest
+from support.models import half_plus_two
+from support.scripted import RAISE, refusal, request, scripted_server
+from support.servers import http_get, serving
+
+
+def status(server, query=""):
+    document = json.loads(http_get(server, f"/status.json{query}"))
+    return document["server"], {model["name"]: model for model in document["models"]}
+
+
+def test_a_model_under_traffic(tmp_path):
+    with scripted_server(tmp_path) as scripted:
+        scripted.server.monitor.stop()  # So that nothing leaves the window.
+        replies = [scripted.stub.Run(request(*[1] * rows)) for rows in (1, 1, 1, 4, 4)]
+        refusal(scripted.stub.Run, request(RAISE))
+        refusal(scripted.stub.Run, request(1, model="other"))
+        scripted.hold()
+        waiting = scripted.stub.Run.future(request(1, 2, 3))
+        scripted.wait_until_queued(3)
+        server, models = status(scripted.server)
+        waiting.cancel()
+    assert server["not_ready"] is None
+    assert server["unrouted_per_second"] * server["window_seconds"] == pytest.approx(1)
+    [version] = models["m"]["versions"]
+    assert (version["version"], version["state"], version["queued_rows"]) == (1, "ready", 3)
+    assert version["requests_per_second"] == pytest.approx(6 * version["failures_per_second"])
+    assert version["rows_per_run"] == 2
+    assert version["p99_seconds"] > 0.8 * max(reply.metadata.compute_seconds for reply in replies)
+    assert {b["up_to"]: b["runs"] for b in version["batch_sizes"] if b["runs"]} == {1: 4, 4: 2}
+    [signature] = version["signatures"]
+    assert signature["inputs"] == [
+        {"name": "x", "type": "float32[?]", "optional": False},
+        {"name": "load", "type": "uint8[?, ?]", "optional": True},
+    ]
+    [curve] = signature["cost_curves"]
+    assert [(point["rows"], point["runs"]) for point in curve["points"]] == [(1, 2), (4, 2)]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mixed")
+    for name in ("off", "fixed", "learned"):
+        (root / name / "1").mkdir(parents=True)
+        half_plus_two(root / name / "1" / "model.onnx")
+    python_model(root / "broken", "raise ValueError('no ' * 10_000)")
+    models = {"off": {"batching": {"mode": "off"}}, "fixed": {"batching": {"batch_timeout_ms": 2}}}
+    with serving(root, models=models) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("off", "Batching is off in the settings."),
+        ("fixed", "Batches wait up to 2 ms to fill"),
+        ("learned", "Too few requests have run"),
+    ],
+)
+def test_each_mode_explains_itself(mixed, name, start):
+    [signature] = status(mixed)[1][name]["versions"][0]["signatures"]
+    assert signature["summary"].startswith(start)
+    assert signature["gain"] is None
+
+
+def test_a_load_error_is_given_within_bounds(mixed):
+    [version] = status(mixed)[1]["broken"]["versions"]
+    assert version["state"] == "failed"
+    assert "ValueError: no no" in version["error"]
+    assert len(version["error"]) <= 2003
+
+
+@pytest.mark.parametrize(
+    ("query", "detailed"),
+    [
+        ("", {"off", "fixed", "learned"}),
+        ("?details=", set()),
+        ("?details=off&details=fixed&details=other", {"off", "fixed"}),
+    ],
+)
+def test_details_can_be_had_for_some_models_only(mixed, query, detailed):
+    _, models = status(mixed, query)
+    assert len(models) == 4
+    assert {name for name, m in models.items() if "slowest" in m["versions"][0]} == detailed
+
+
+def test_a_loading_server_says_so(tmp_path):
+    with scripted_server(tmp_path, loaded=False) as scripted:
+        assert status(scripted.server)[0]["not_ready"] == "models are loading"
+
+
+def test_the_page_names_nothing_outside_and_may_load_nothing(mixed):
+    with urllib.request.urlopen(f"http://{mixed.http_address}/") as response:
+        page, policy = response.read().decode(), response.headers["Content-Security-Policy"]
+    assert re.findall(r"\w+://[^\s\"']+", page) == ["http://www.w3.org/2000/svg"]
+    assert policy.startswith("default-src 'none'; ")
+    sources = {source for rule in policy.split("; ") for source in rule.split()[1:]}
+    unhashed = {source for source in sources if not source.startswith("'sha256-")}
+    assert unhashed == {"'none'", "'self'", "'script'", "data:"}
+
+
+@pytest.mark.parametrize("path", ["/", "/status.json"])
+def test_both_are_read_only(mixed, path):
+    assert rest(mixed, path, b"{}").status == 405
+
+
+def test_rates_and_percentiles_are_of_the_window_alone():
+    meters = VersionMeters()
+    traffic = Traffic(meters, since=0)
+    for _ in range(100):
+        meters.requests["Run"].latency.observe(30)
+    for tick in range(1, WINDOW_TICKS + 2):
+        traffic.tick(2 * tick)
+    assert traffic.recent(12) == (0, 0, None, None, None, None)
+    latencies = np.random.default_rng(0).lognormal(-5, 1, 990)
+    for index, seconds in enumerate(latencies):
+        meters.requests["Run" if index % 2 else "ModelInfer"].latency.observe(seconds)
+    for _ in range(10):
+        meters.requests["Run"].failed(Code.INTERNAL)
+        meters.on_run(RunReport(198, 0, 0, 0, 0.1, CloseReason.FULL, False, False))
+    p50, p99 = (pytest.approx(p, rel=0.1) for p in np.quantile(latencies, [0.5, 0.99]))
+    assert traffic.recent(12) == (100, 1, p50, p99, 198, 99)
+    assert list(traffic.history) == [50, 0, 0, 0, 0, 0]
+
+
+def test_a_snapshots_quantiles_and_coarser_buckets():
+    snapshot = Snapshot((1.0, 2.0, 3.0, 4.0), [2, 0, 4, 2, 2], 30.0)
+    assert [snapshot.quantile(share) for share in (0.1, 0.2, 0.4, 0.99)] == [0.5, 1, 2.5, 4]
+    assert snapshot.coarser(2) == ((2.0, 4.0), [2, 6, 2], 30.0)
