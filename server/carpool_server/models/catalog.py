@@ -14,7 +14,7 @@ from carpool_server.models.config_file import ConfigFile
 from carpool_server.models.found import Fault, FoundModel, Problem, Scan, by_name
 from carpool_server.models.named_file import with_named_file
 from carpool_server.models.recipes import Offer, make_offer
-from carpool_server.models.registry import ModelEntry, Registry, State
+from carpool_server.models.registry import ModelEntry, Registry
 from carpool_server.models.repository import fingerprint
 from carpool_server.models.sources import Source, SourceError, with_configured
 from carpool_server.models.triton_config import translate_config
@@ -192,9 +192,8 @@ class Catalog:
             policy = self._read_settings(model).versions
         except SettingsError:
             policy = ModelSettings().versions  # So that the model shows up, with its error.
-        statuses = self._registry.entries.get(model.name, ModelEntry(name="")).statuses
+        failed = self._registry.entries.get(model.name, ModelEntry(name="")).failed_versions
         faulty = {number for number, version in model.versions.items() if version.problem}
-        failed = {number for number, status in statuses.items() if status.state is State.FAILED}
         on_disk = model.versions.keys()
         hoped_for, fallen_back_on = (
             plan_versions(policy, on_disk=on_disk, loaded=set(), broken=broken).wanted

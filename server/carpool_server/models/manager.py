@@ -151,6 +151,16 @@ class ModelManager:
         busy = any(remote.is_busy for remote in self._catalog.remotes(name))
         return not (busy or any(model.attempts for model in models))
 
+    def _may_yet_load(self, names: Iterable[str]) -> bool:
+        """Whether any of these models, or any that they wait for, is being fetched or loaded."""
+        wanted = list(names)
+        for name in wanted:  # It grows as it is walked.
+            if model := self._models.get(name):
+                wanted += model.waiting_for.difference(wanted)
+            elif any(remote.is_busy for remote in self._catalog.remotes()):
+                return True
+        return not all(map(self._is_settled, wanted))
+
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         with self._lock:
             while not condition():
@@ -225,6 +235,9 @@ class ModelManager:
                 for pipeline in pipelines
                 if sum(pipeline.neighbour_changed(n) for n in changed if n != pipeline.name)
             ]
+        for model in self._models.values():
+            if model.waiting_for and not self._may_yet_load(model.waiting_for):
+                model.report_failures()
         if not self._registry.started.is_set() and self._is_settled():
             self._registry.finish_start()
         self._lock.notify_all()
@@ -238,6 +251,11 @@ class ModelManager:
             self._registry.publish(*after.values())
         for model, entry in after.items():
             log_changes(before[model], entry)
+            # The version to fall back on may not be in the cache. The fetching thread learns of
+            # the failure from the registry, so it is woken only now.
+            if entry.failed_versions - before[model].failed_versions:
+                for remote in self._catalog.remotes(model.name):
+                    remote.request_refresh()
         for model, step in steps.items():
             for version in step.close:
                 self._closing[id(version)] = version
@@ -274,8 +292,6 @@ class ModelManager:
             logger.info("Model %s version %d loaded in %.2f s", model.name, attempt.number, seconds)
             return
         model.failed(attempt, outcome)
-        for remote in self._catalog.remotes(model.name):
-            remote.request_refresh()  # The version to fall back on may not be in the cache.
 
     def _unload(self, model: ModelState, key: int) -> None:
         """It takes a key, so that no job, frame or traceback outlives the version and holds it."""

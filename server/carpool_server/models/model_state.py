@@ -43,6 +43,11 @@ class ModelState:
     def is_closing(self) -> bool:
         return any(version.closing for version in self._versions.values())
 
+    @property
+    def waiting_for(self) -> set[str]:
+        """The models that a pipeline lacks."""
+        return {n for v in self._versions.values() if v.failure for n in v.failure.waiting_for}
+
     def observe(self, offer: Offer | None) -> bool:
         """Takes in a poll, and says whether it calls for a step."""
         due = offer != self.offer
@@ -79,21 +84,23 @@ class ModelState:
 
     def failed(self, attempt: Attempt, failure: Failure) -> None:
         version = self._versions[attempt.number]
-        is_news = version.failure is None or version.failure.message != failure.message
         version.fail(failure)
         if attempt.outdated:
             version.failed_from = None
-        if is_news:
-            level = logging.WARNING if failure.waiting_for else logging.ERROR
-            what = "did not reload, and serves as before" if version.served else "did not load"
-            logger.log(
-                level,
-                "Model %s version %d %s: %s",
-                self.name,
-                attempt.number,
-                what,
-                failure.message,
-            )
+        if not failure.waiting_for:
+            self.report_failures()
+
+    def report_failures(self) -> None:
+        """Logs each failure once. A pipeline's wait for its models is none while they load."""
+        for number, version in self._versions.items():
+            failure = version.failure
+            if failure and not version.attempt and failure.message != version.reported:
+                version.reported = failure.message
+                level = logging.WARNING if failure.waiting_for else logging.ERROR
+                what = "did not reload, and serves as before" if version.served else "did not load"
+                logger.log(
+                    level, "Model %s version %d %s: %s", self.name, number, what, failure.message
+                )
 
     def closed(self, number: int) -> None:
         self._versions[number].closed()

@@ -55,6 +55,10 @@ class ModelEntry:
     error: str = ""
     """A problem with the model as a whole, such as its settings."""
 
+    @property
+    def failed_versions(self) -> set[int]:
+        return {number for number, status in self.statuses.items() if status.state is State.FAILED}
+
 
 class Registry:
     def __init__(self) -> None:

@@ -70,7 +70,9 @@ class VersionState:
         self.served_from: Recipe | None = None
         self.attempt: Attempt | None = None
         self.failure: Failure | None = None
-        """The latest. It stays during a retry, so that the same one is not reported twice."""
+        """The latest. It stays during a retry."""
+        self.reported = ""
+        """What the log has said of it, so that a retry that fails alike adds nothing."""
         self.failed_from: Recipe | None = None
         """What is not worth trying again."""
         self.closing = 0
@@ -90,6 +92,7 @@ class VersionState:
         self._move("succeed")
         replaced, self.served, self.served_from = self.served, served, recipe
         self.attempt = self.failure = None
+        self.reported = ""
         self.closing += replaced is not None
         return replaced
 
@@ -102,6 +105,7 @@ class VersionState:
         """Forgets the attempt in progress, and any that failed."""
         self._move("abandon")
         self.attempt = self.failure = self.failed_from = None
+        self.reported = ""
 
     def retire(self) -> ServedVersion:
         """Returns the copy that was taking requests, to be closed."""

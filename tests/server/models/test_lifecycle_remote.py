@@ -1,6 +1,8 @@
 """Models at a URL, on fsspec's in-memory file system."""
 
+import contextlib
 import threading
+from queue import Empty, SimpleQueue
 
 import fsspec
 import grpc
@@ -72,7 +74,23 @@ def test_start_up_waits_for_the_download_of_only_what_is_wanted(store, stall):
         assert (server.answer("m"), store.cached()) == (2, {2})
 
 
-def test_the_version_to_fall_back_on_is_fetched_before_start_up_ends(store):
+def test_the_version_to_fall_back_on_is_fetched_before_start_up_ends(store, monkeypatch):
+    request_refresh, select = watches.RemoteWatch.request_refresh, watches.RemoteWatch._selected
+    selections = SimpleQueue()
+
+    def selected(watch, model):
+        selections.put(chosen := select(watch, model))
+        return chosen
+
+    def let_the_fetch_go_first(watch):
+        request_refresh(watch)
+        # A fetch that is waiting for the caller's lock cannot go first.
+        with contextlib.suppress(Empty):
+            for _ in range(2):
+                selections.get(timeout=1)
+
+    monkeypatch.setattr(watches.RemoteWatch, "_selected", selected)
+    monkeypatch.setattr(watches.RemoteWatch, "request_refresh", let_the_fetch_go_first)
     store.put(3, b"not a model")
     with store.serve() as server:
         assert server.states("m") == {2: "READY", 3: "FAILED"}

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import threading
 import tomllib
 
 import grpc
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from carpool_client import CarpoolError
+from carpool_server.backends import LoadError
 from carpool_server.models.found import FoundModel, FoundVersion
 from carpool_server.models.recipes import make_offer
 from carpool_server.settings import ModelSettings
@@ -198,6 +200,30 @@ def test_start_up_ends_only_once_a_pipeline_has_loaded(repository):
         server.gates.release()
         assert server.registry.started.wait(PATIENCE)
         assert server.answer("a_pipeline") == 3
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_pipelines_warn_of_their_models_only_once_those_have_failed(repository, caplog, spoilt):
+    write(repository, "inner/carpool.toml", content=PIPELINE)
+    write(repository, "outer/carpool.toml", content=PIPELINE.replace('"m"', '"inner"'))
+    may_load = threading.Event()
+
+    def hold_m(settings, folder):
+        if folder.parent.name == "m" and may_load.wait(PATIENCE) and spoilt:
+            raise LoadError("it is spoilt")
+        return settings
+
+    def warned():
+        return sorted(r.args[0] for r in caplog.records if r.levelname == "WARNING")
+
+    with driven(repository, wait=False, version_settings=hold_m) as server:
+        server.wait_for(lambda: server.states("inner") == server.states("outer") == {1: "FAILED"})
+        server.manager.poll()
+        early = warned()
+        may_load.set()
+        assert server.registry.started.wait(PATIENCE)
+        server.poll()
+        assert (early, warned()) == ([], ["inner", "outer"] if spoilt else [])
 
 
 def test_a_pipeline_in_the_config_file_loads_when_its_model_arrives(repository, tmp_path):
