@@ -1,6 +1,7 @@
 """The standard gRPC health and reflection services."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,9 +11,12 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+# Nothing announces that a model has hung or that a thread has died, so watchers need a poll.
+_WATCH_POLL_SECONDS = 0.25
+
 
 class Health(health.HealthServicer):  # type: ignore[misc]
-    """Asks `is_ready` afresh on each check. Watchers hear of a change at the next `refresh`."""
+    """Asks `is_ready` afresh on each check. `refresh` tells watchers of a change at once."""
 
     def __init__(self, services: Sequence[ServiceDescriptor], is_ready: Callable[[], bool]) -> None:
         super().__init__()
@@ -21,6 +25,7 @@ class Health(health.HealthServicer):  # type: ignore[misc]
         self._refreshing = threading.Lock()
         self._was_ready: bool | None = None
         self._watches: set[grpc.ServicerContext] = set()
+        self._is_polling = False
 
     def refresh(self) -> None:
         with self._refreshing:
@@ -39,12 +44,26 @@ class Health(health.HealthServicer):  # type: ignore[misc]
         self._watches.add(context)
         if not context.add_callback(partial(self._watches.discard, context)):
             self._watches.discard(context)
+        self.refresh()
+        with self._refreshing:
+            if not self._is_polling:
+                threading.Thread(target=self._poll, name="carpool-health", daemon=True).start()
+                self._is_polling = True
         return super().Watch(request, context, *send)
 
     def end_watches(self) -> None:
         """A watch never ends by itself, so a stopping server would wait out its whole grace."""
         for context in self._watches.copy():
             context.cancel()
+
+    def _poll(self) -> None:
+        while True:
+            time.sleep(_WATCH_POLL_SECONDS)
+            with self._refreshing:
+                if not self._watches:
+                    self._is_polling = False
+                    return
+            self.refresh()
 
 
 def add_standard_services(
