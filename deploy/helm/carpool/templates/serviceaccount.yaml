@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ServiceAccount
+{{ include "carpool.metadata" . }}
+  annotations: {{ toJson .Values.serviceAccount.annotations }}
+automountServiceAccountToken: false

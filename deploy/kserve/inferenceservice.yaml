@@ -1,0 +1,12 @@
+# The claim `models` holds digits/model.onnx, or digits/1/model.onnx and further versions.
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: digits
+spec:
+  predictor:
+    model:
+      runtime: carpool
+      modelFormat: {name: onnx}
+      protocolVersion: v2
+      storageUri: pvc://models/digits
