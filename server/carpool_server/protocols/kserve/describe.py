@@ -65,7 +65,7 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
             for name, spec in served.spec.inputs.items()
         ],
         "output": [_tensor_config(n, spec, batched) for n, spec in served.spec.outputs.items()],
-        "instance_group": [_instance_group(version, d) for d in settings.execution.devices],
+        "instance_group": _instance_groups(version),
         "model_transaction_policy": {"decoupled": False},
     }
     if served.mode == "batch":
@@ -113,7 +113,13 @@ def _version_policy(settings: ModelSettings) -> dict[str, Any]:
     )
 
 
-def _instance_group(version: ServedVersion, device: str) -> dict[str, Any]:
+def _instance_groups(version: ServedVersion) -> list[dict[str, Any]]:
+    devices = version.settings.execution.devices
+    if any(signature.spec.stateful for signature in version.signatures.values()):
+        devices = devices[:1]  # It has one copy, however many devices its settings name.
+    return [_instance_group(device, version.instances // len(devices)) for device in devices]
+
+
+def _instance_group(device: str, count: int) -> dict[str, Any]:
     gpus = [] if device == "cpu" else [int(device.partition(":")[2] or 0)]
-    count = version.instances // len(version.settings.execution.devices)
     return {"kind": "KIND_GPU" if gpus else "KIND_CPU", "count": count, "gpus": gpus}

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from carpool_server.protocols.kserve.describe import _instance_groups
+from carpool_server.settings import ModelSettings
 from support import models as onnx_models
 from support.kserve import Triton, rest
 from support.servers import http_get, metric, serving
@@ -188,3 +190,20 @@ def test_load_takes_neither_settings_nor_files_nor_paths(tmp_path, half, kind):
                 triton.load_model(name)
             assert caught.value.status() == triton.status("NOT_FOUND", 404)
         assert index(triton) == {("half", "1"): ("READY", "")}
+
+
+def test_a_stateful_model_is_on_the_first_of_its_devices(half):
+    with serving(half) as server:
+        version = server.registry.resolve("half")
+    signature = version.signature()
+    stateful = dataclasses.replace(signature.spec, stateful=True)
+    on_gpus = ModelSettings.model_validate({"execution": {"device": ["cuda:1", "cuda:0"]}})
+
+    def groups(spec, instances):
+        signatures = {"": dataclasses.replace(signature, spec=spec)}
+        changes = {"signatures": signatures, "settings": on_gpus, "instances": instances}
+        found = _instance_groups(dataclasses.replace(version, **changes))
+        return [(group["gpus"], group["count"]) for group in found]
+
+    assert groups(stateful, instances=1) == [([1], 1)]
+    assert groups(signature.spec, instances=4) == [([1], 2), ([0], 2)]
