@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from urllib.parse import quote
 
 import grpc
@@ -17,12 +16,7 @@ from carpool_server.protocols.tf_serving.model_config import configured_models
 from support.kserve import rest
 from support.tf_serving import WIRE_TYPES, examples, predict_request, spec, stub_for
 
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", "100")),
-)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 INT64 = st.integers(-1, 3) | st.integers(-(2**63), 2**63 - 1)
 INT32 = st.integers(-(2**31), 2**31 - 1)
