@@ -6,34 +6,46 @@
 ARG BASE=python:3.11-slim-bookworm
 
 
-FROM ${BASE} AS build
+FROM ${BASE} AS dependencies
 # Any of torch, tensorflow, s3 and gcs, with commas between.
 ARG EXTRAS=""
 ARG PIP_INDEX_URL
 ARG PIP_EXTRA_INDEX_URL
 ARG PIP_CERT
 ENV PATH=/opt/carpool/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+# With any date here, bytecode is checked against its source's hash. Otherwise it is checked against
+# the source's time, which copying a layer can change.
+ENV SOURCE_DATE_EPOCH=315532800
 WORKDIR /src
 # The dependencies go in before the source, so that an edit does not fetch them again.
 COPY pyproject.toml constraints.txt LICENSE ./
 RUN python3 -m venv /opt/carpool \
     && touch README.md \
     && pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+
+
+FROM dependencies AS build
+ARG PIP_INDEX_URL
+ARG PIP_EXTRA_INDEX_URL
+ARG PIP_CERT
 COPY . .
 RUN pip install --no-deps --force-reinstall .
 
 
-FROM build AS build-tensorflow
+FROM dependencies AS build-tensorflow
 ARG PIP_INDEX_URL
 ARG PIP_EXTRA_INDEX_URL
 ARG PIP_CERT
 RUN pip install --constraint constraints.txt ".[tensorflow]"
+COPY . .
+RUN pip install --no-deps --force-reinstall .
 
 
 FROM ${BASE} AS runtime
 # pip compiles what it installs, but Python's own images leave out the standard library's bytecode.
 # The root group owns /cache for platforms that choose the user's id themselves.
-RUN python3 -m compileall -q -x '/(tests?|idlelib|lib2to3|site-packages)/' \
+RUN python3 -m compileall -q -f --invalidation-mode checked-hash \
+        -x '/(tests?|idlelib|lib2to3|site-packages)/' \
         "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')" \
     && echo 'carpool:x:10001:10001::/home/carpool:/sbin/nologin' >> /etc/passwd \
     && echo 'carpool:x:10001:' >> /etc/group \
