@@ -10,8 +10,9 @@ from carpool_server.observability.traffic import Recent
 
 # A size that has been run once may have been run cold, which would flatter every other size.
 _TRUSTED_RUNS = 2
-# Sizes, or rates, that differ by less than this are as good as equal.
-_DIFFERENT = 1.2
+# Rows on one curve differ in length by less than this, so a run this much larger has more rows.
+_LARGER = 1.99
+_WORTHWHILE = 1.2
 _LONE_REQUESTS_PER_RUN = 1.05
 # No model runs more rows in less time. A curve that says so by this much has measured interference.
 _IMPOSSIBLE = 1.5
@@ -48,19 +49,22 @@ def gain(learned: Sequence[Curve], recent: Recent) -> Gain:
     if not points:
         return Gain("Too few requests have run to measure what batching gains.")
     smallest = points[0]
-    larger = [point for point in points if point.rows >= _DIFFERENT * smallest.rows]
+    larger = [point for point in points if point.rows >= _LARGER * smallest.rows]
     lone = (recent.requests_per_run or math.inf) < _LONE_REQUESTS_PER_RUN
     if not larger:
         why = "Requests come one at a time, and only" if lone else "Only"
-        return Gain(f"{why} runs of {_rows(smallest)} have been measured, so no gain is known yet.")
+        return Gain(f"{why} runs of about {_rows(smallest)} are measured, so no gain is known yet.")
     rows_now = None if lone else recent.rows_per_run
     batch = _in_use(larger, rows_now)
     if _contradicted(smallest, points) or _contradicted(batch, points):
         return Gain("Run times are too uneven to measure a gain; other work may be taking the CPU.")
-    if rows_now:
-        return Gain(_compared(batch, smallest), _factor(batch, smallest))
-    why = "Requests come one at a time" if lone else "No requests are running"
-    return Gain(f"{why}, so nothing is merged now. {_compared(batch, smallest)}")
+    compared = _compared(batch, smallest)
+    if not rows_now:
+        why = "Requests come one at a time" if lone else "No requests are running"
+        return Gain(f"{why}, so nothing is merged now. {compared}")
+    if _in_use([smallest, batch], rows_now) is smallest:
+        return Gain(f"Runs average {rows_now:.1f} rows, so little is gained now. {compared}")
+    return Gain(compared, _factor(batch, smallest))
 
 
 def _in_use(points: Sequence[CostPoint], rows_now: float | None) -> CostPoint:
@@ -87,7 +91,7 @@ def _factor(point: CostPoint, smallest: CostPoint) -> float:
 
 def _compared(point: CostPoint, smallest: CostPoint) -> str:
     factor = _factor(point, smallest)
-    verdict = "gets" if factor >= _DIFFERENT else "gets only"
+    verdict = "gets" if factor >= _WORTHWHILE else "gets only"
     return (
         f"Batching {verdict} {factor:.1f} times the rows a second from the model: a run of "
         f"{_rows(point)} takes {_time(point)}, and a run of {_rows(smallest)} {_time(smallest)}."

@@ -39,14 +39,14 @@ def traffic(rows_per_run, requests_per_run=None):
         (
             PAYS[:1],
             traffic(1),
-            "Requests come one at a time, and only runs of 1 row have been measured, so no gain is "
+            "Requests come one at a time, and only runs of about 1 row are measured, so no gain is "
             "known yet.",
             None,
         ),
         (
             [(1, 500, 1), (8, 4, 50)],
             traffic(8),
-            "Only runs of 8 rows have been measured, so no gain is known yet.",
+            "Only runs of about 8 rows are measured, so no gain is known yet.",
             None,
         ),
         (
@@ -61,6 +61,12 @@ def traffic(rows_per_run, requests_per_run=None):
 )
 def test_sentences(measured, recent, sentence, factor):
     assert gain(curves({"s": points(measured)}), recent) == (sentence, pytest.approx(factor))
+
+
+def test_one_long_row_is_not_taken_for_a_batch():
+    learned = curves({"s": points(PAYS[:1]) + points(PAYS[:1], width=127) + points(PAYS[1:])})
+    start = "Runs average 1.3 rows, so little is gained now. "
+    assert gain(learned, traffic(1.3)) == (start + COMPARED.format("4.0", 8, 4), None)
 
 
 def test_short_rows_are_not_compared_with_long_ones():

@@ -1,6 +1,6 @@
 // The charts, as SVG.
 
-const CHART = { width: 340, height: 112, left: 42, right: 330, top: 8, bottom: 94 };
+const CHART = { width: 320, height: 112, left: 42, right: 312, top: 8, bottom: 94 };
 
 const figure = (width, height, label, ...marks) =>
   svg("svg", { width, height, role: "img", "aria-label": label }, ...marks);

@@ -102,7 +102,7 @@ function slowRow(request, now, longest) {
   return html("tr", {},
     html("td", { class: "word quiet", title: when }, `${age(now - request.time)} ago`),
     html("td", { title: request.others.map(({ id }) => id).filter(Boolean).join("\n") },
-      request.id ? html("code", {}, request.id) : quiet(NOTHING),
+      request.id ? html("code", {}, request.id) : quiet("no id"),
       request.others.length && quiet(` +${request.others.length}`)),
     html("td", { class: "word" }, request.api),
     html("td", { title: named }, html("code", {}, [...new Set(shapes.map(([, s]) => s))].join(" "))),
@@ -110,5 +110,5 @@ function slowRow(request, now, longest) {
     html("td", { class: "word" },
       words(request.close_reason ?? NOTHING), reruns && `, ${counted(reruns, "re-run")}`),
     [amount(request.batch_size), ...times].map((text) => html("td", { class: "number" }, text)),
-    html("td", { width: 90 }, stagesBar(request, longest)));
+    html("td", {}, stagesBar(request, longest)));
 }
