@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve demo test test-frameworks test-install test-perf-analyzer image-test chart-test simulate fuzz soak lint generate constraints clean
+.PHONY: serve demo test test-frameworks test-install test-perf-analyzer image-test chart-test simulate bench fuzz soak lint generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -28,6 +28,10 @@ test-install: .venv/.dev
 # The learned policy against a grid of fixed settings, on a virtual clock.
 simulate: .venv/.dev
 	$(BIN)/python -m benchmarks.simulation $(ARGS)
+
+# Carpool beside Triton, MLServer, mosec and the bare model. It needs h2load and two idle cores.
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 # Ten minutes of atheris on each decoder, all at once. ARGS="--seconds 60 native" narrows it.
 fuzz: build/fuzz/.installed

@@ -125,7 +125,7 @@ def test_the_sender_sends_each_message_and_stops_at_an_error(server):
 
 
 def test_the_table_and_chart_come_from_the_saved_results(tmp_path):
-    rates = {"Carpool": samples(300, 400), "Triton": samples(40, 60), "mosec": samples(600, 800)}
+    rates = {"Carpool": samples(300, 400), "Triton": samples(100, 200), "mosec": samples(600, 800)}
     one_caller = {"Carpool": samples(10, 10), "Triton": samples(10, 10)}
     outcomes = {"mlp": Outcome(rates, {}, 99), "mlp-1": Outcome(one_caller, {}, 99)}
     results.save(tmp_path, outcomes, "A <fast> machine")
