@@ -91,7 +91,7 @@ class Status:
         brief = {
             "backend": version.backend,
             **recent._asdict(),
-            "history": [round(rate, 1) for rate in traffic.history.copy()],
+            "history": list(traffic.history),
             "queued_rows": version.queued_rows(),
             "signatures": [_signature(version, n, recent, in_detail) for n in version.signatures],
         }

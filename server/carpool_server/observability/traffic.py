@@ -63,7 +63,7 @@ class Traffic:
 
     def tick(self, now: float) -> None:
         seconds, old, new = self._window.tick(now)
-        self.history.append((new.requests - old.requests) / seconds)
+        self.history.append(round((new.requests - old.requests) / seconds, 1))
 
     def recent(self, now: float) -> Recent:
         seconds, old, new = self._window.span(now)

@@ -111,8 +111,12 @@ def test_500_models_can_be_filtered_sorted_and_opened(tmp_path, visit):
         expect(names).to_have_count(500)
         expect(names.first).to_have_text("zebra")
         expect(page.locator(".panels")).to_have_count(0)
+        scripted.stub.Run(request(1, model="copy-497"))
+        last = page.locator(".brief", has_text="copy-497")
+        last.scroll_into_view_if_needed()
+        expect(last.locator("td").nth(5)).to_contain_text("s")
         page.locator("[data-key=p99_seconds]").click()
-        expect(names.first).to_have_text("copy-321")
+        assert set(names.all_inner_texts()[:2]) == {"copy-321", "copy-497"}
         page.locator("#filter").fill("COPY-32")
         expect(page.locator("#count")).to_have_text("10 of 500 models")
         names.first.press("Enter")

@@ -104,7 +104,7 @@ function showModels() {
   const keys = new Set(rows.map(({ key }) => key));
   for (const [key, body] of bodies) {
     if (!keys.has(key)) {
-      body.element.remove();
+      body.remove();
       bodies.delete(key);
     }
   }
@@ -129,14 +129,24 @@ class Body {
     this.more = html("td", { colspan: 10 });
     this.element = html("tbody", {}, this.brief, html("tr", { class: "more" }, this.more));
     this.brief.addEventListener("click", () => toggle(name));
+    // Drawing hundreds of rows at every poll is slow, so one out of sight waits until it is near.
+    this.near = true;
+    this.watcher = new IntersectionObserver((changes) => {
+      this.near = changes.at(-1).isIntersecting;
+      if (this.waiting) this.show(this.waiting);
+    }, { rootMargin: "50%" });
+    this.watcher.observe(this.element);
+  }
+
+  remove() {
+    this.watcher.disconnect();
+    this.element.remove();
   }
 
   show(row) {
+    this.waiting = this.near ? null : row;
+    if (!this.near) return;
     const open = opened.has(row.name);
-    // Most of a large repository is idle, and an idle row need not be drawn again.
-    const drawn = open ? null : JSON.stringify(row);
-    if (drawn && drawn === this.drawn) return;
-    this.drawn = drawn;
     this.button.setAttribute("aria-expanded", open);
     this.tags.textContent = row.tags.join(" · ");
     while (this.brief.cells.length > 1) this.brief.deleteCell(1);
