@@ -1,6 +1,5 @@
 """Reaches a model on a server, for `run` and `bench`."""
 
-import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ import grpc
 
 from carpool_batching import InvalidInput, SessionSpec
 from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound
-from carpool_server.cli.errors import UserError
+from carpool_server.cli.errors import UserError, did_you_mean
 from carpool_server.cli.terminal import listed
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
 
-_ANSWER_SECONDS = 10.0
+ANSWER_SECONDS = 10.0
 _ADDRESS = re.compile(r"unix:.+|(?:\[[^\]]+\]|[^\s:/]+):([0-9]{1,5})")
 
 
@@ -25,11 +24,12 @@ class Connection:
 
     address: str
 
-    def open(self, kind: type[AnyClient]) -> AnyClient:
-        match = _ADDRESS.fullmatch(self.address)
-        if not match or int(match[1] or 0) > 65535:
+    def open(self, kind: type[AnyClient], retries: int = 0) -> AnyClient:
+        """Retries are off unless asked for, as they would hide errors from a benchmark."""
+        matches = [_ADDRESS.fullmatch(each.strip()) for each in self.address.split(",")]
+        if not all(match and int(match[1] or 0) <= 65535 for match in matches):
             raise UserError(f"--server is {self.address!r}; give HOST:PORT, as in localhost:8500")
-        return kind(self.address)
+        return kind(self.address, retries=retries)
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,14 @@ def find_target(
 def _describe(connection: Connection, model: str, version: str | None) -> ModelInfo:
     with connection.open(Client) as client:
         try:
-            known = client.list_models(_ANSWER_SECONDS)
+            known = client.list_models(ANSWER_SECONDS)
         except CarpoolError as error:
             raise UserError(_why_unreachable(connection.address, error)) from None
         try:
-            return client.describe(model, version, _ANSWER_SECONDS)
+            return client.describe(model, version, ANSWER_SECONDS)
         except CarpoolError as error:
             is_typo = isinstance(error, NotFound) and model not in known
-            near = difflib.get_close_matches(model, known, 1) if is_typo else []
-            guess = f"; did you mean {near[0]!r}?" if near else ""
-            raise UserError(error.message + guess) from None
+            raise UserError(error.message + did_you_mean(model, known if is_typo else ())) from None
         except ValueError:  # Protobuf cannot hold it.
             raise UserError(f"there is no model {model!r} with version {version!r}") from None
 
@@ -96,7 +94,7 @@ def _why_unreachable(address: str, error: CarpoolError) -> str:
         return f"the server at {address} is not Carpool; check --server"
     if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         return f"the server at {address} answered {error}"
-    cause = error.message.rpartition(": ")[2]
+    cause = "it is an HTTP port" if "http1" in error.message else error.message.rpartition(": ")[2]
     return (
         f"no gRPC server answers at {address} ({cause}); start one with `carpool serve`, or give "
         "--server the address that it prints after `gRPC on`"

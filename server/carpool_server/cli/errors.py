@@ -1,7 +1,10 @@
 """A user's mistake is one line, with no traceback."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import typer
 
@@ -10,6 +13,22 @@ from carpool_server.cli.terminal import say
 
 class UserError(Exception):
     """The message names the cause and the fix."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The end of a message, or nothing."""
+    near = difflib.get_close_matches(word, choices, 1)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def catch_typo(path: Path) -> None:
+    """Raises if part of the path is missing and a name like it is there."""
+    part = next(
+        (part for part in (*reversed(path.parents), path) if not os.path.lexists(part)), None
+    )
+    with suppress(OSError):
+        if part and (guess := did_you_mean(part.name, (x.name for x in part.parent.iterdir()))):
+            raise UserError(f"there is no {str(part)!r}{guess}")
 
 
 @contextmanager

@@ -32,22 +32,20 @@ def inspect(
     Examples:
       carpool inspect model.onnx
       carpool inspect hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --length 16,256
+      carpool inspect my_pipeline its_first_model.onnx its_second_model
       carpool inspect /models --config server.toml --seconds 0 --json
     """
     from carpool_server.cli.inspection import report
     from carpool_server.cli.inspection.dry_run import dry_run
     from carpool_server.cli.inspection.findings import examine
-    from carpool_server.models.sources import parse_sources
+    from carpool_server.cli.sources import given_sources
     from carpool_server.settings import read_server_settings
 
     with user_mistakes():
         within("--seconds", seconds, 0, options.MAX_SECONDS)
         lengths = numbers("--length", length, int, options.MAX_LENGTH) if length else []
         settings = read_server_settings(config)
-        sources = parse_sources(paths or [], settings)
-        if not sources:
-            raise UserError("there is nothing to inspect; try `carpool inspect model.onnx`")
-        with dry_run(sources, settings) as loaded:
+        with dry_run(given_sources("inspect", paths or [], settings), settings) as loaded:
             problems = [*loaded.errors, *map(str, loaded.faults)]
             if not loaded.versions and (not problems or (len(problems) == 1 and not as_json)):
                 raise UserError([*problems, *loaded.warnings, "no model was found"][0])

@@ -1,19 +1,16 @@
 """Sends rows through a model in order, with an outcome for each."""
 
-import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 from carpool_batching import InvalidInput, Tensors
 from carpool_client import CarpoolError, Client, NotFound, Outputs, Unavailable
-from carpool_server.cli.connecting import Target
+from carpool_server.cli.connecting import ANSWER_SECONDS, Target
 from carpool_server.cli.errors import UserError
 from carpool_server.cli.files.form import Row
 
-PATIENCE_SECONDS = 10.0
-"""How long a server that has gone away, as for a restart, has to come back."""
-_RETRY_PAUSES = (0.01, 0.1, 0.5, 2.0)
+RETRIES = 6
 
 
 class Outcome(NamedTuple):
@@ -40,14 +37,14 @@ def send_rows(
             try:
                 return next(answers, None)
             except Unavailable:
-                return _retry(client, target, unanswered[0], timeout)
+                return _try_alone(client, target, unanswered[0], timeout)
         except NotFound:
             raise
         except (CarpoolError, InvalidInput) as error:
             return error.message
 
     try:
-        with target.connection.open(Client) as client:
+        with target.connection.open(Client, RETRIES) as client:
             # Unlike a generator, the built-in map goes on after `request` has raised.
             requests, how = map(request, rows), {"timeout": timeout, **target.choices}
             with client.map(target.model, requests, num_parallel_calls=in_flight, **how) as answers:
@@ -57,21 +54,17 @@ def send_rows(
         raise _lost(target, error) from None
 
 
-def _retry(client: Client, target: Target, row: Row, timeout: float | None) -> Outputs:
-    """A full queue is no fault of the row, and neither is a restart."""
+def _try_alone(client: Client, target: Target, row: Row, timeout: float | None) -> Outputs:
+    """The queue may have been full of the row's own neighbours, which now wait for it."""
     assert not isinstance(row.feeds, InvalidInput)
-    pauses = iter(_RETRY_PAUSES)
-    while True:
+    try:
+        return client.run(target.model, row.feeds, timeout=timeout, **target.choices)
+    except Unavailable:
         try:
-            client.wait_until_ready(target.model, target.version, PATIENCE_SECONDS)
+            client.describe(target.model, target.version, ANSWER_SECONDS)
         except CarpoolError as error:
             raise _lost(target, error) from None
-        try:
-            return client.run(target.model, row.feeds, timeout=timeout, **target.choices)
-        except Unavailable:
-            if (pause := next(pauses, None)) is None:
-                raise
-            time.sleep(pause)
+        raise
 
 
 def _lost(target: Target, error: CarpoolError) -> UserError:

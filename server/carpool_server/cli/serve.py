@@ -43,7 +43,7 @@ def serve(
       carpool serve /models --host 0.0.0.0 --config server.toml
     """
     from carpool_server.cli.running import run_until_signalled
-    from carpool_server.models.sources import SourceError, parse_sources
+    from carpool_server.cli.sources import given_sources
     from carpool_server.server import Server
     from carpool_server.settings import read_model_settings, read_server_settings
 
@@ -56,7 +56,5 @@ def serve(
             "batching": {"max_batch_size": max_batch_size, "batch_timeout_ms": batch_timeout_ms}
         }
         read_model_settings("", settings, flags=flags)
-        sources = parse_sources(paths or [], settings)
-        if not sources:
-            raise SourceError("there is nothing to serve; try `carpool serve model.onnx`")
+        sources = given_sources("serve", paths or [], settings)
         run_until_signalled(Server(sources, settings, flags, config_file=config))

@@ -19,7 +19,9 @@ class Fault(NamedTuple):
     def __str__(self) -> str:
         if not self.is_served:
             version = "" if self.version in (None, 1) else f"version {self.version}: "
-            return f"{self.model} is not served: {version}{self.reason}"
+            is_waiting = self.reason.endswith("which is not loaded")
+            fix = "; give the paths of the models that it calls too" if is_waiting else ""
+            return f"{self.model} is not served: {version}{self.reason}{fix}"
         if self.version is None:
             return f"{self.model} has a fault: {self.reason}"
         return f"{self.model} version {self.version} did not load: {self.reason}"

@@ -23,7 +23,7 @@ def json_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
     except json.JSONDecodeError as error:
         fix = "; if each line is a row, name it .jsonl" if error.msg == "Extra data" else ""
         where = f"line {error.lineno}, column {error.colno}"
-        raise InvalidInput(f"it is not valid JSON, at {where}: {error.msg}{fix}") from None
+        raise InvalidInput(f"it is not valid JSON at {where}: {_cause(error)}{fix}") from None
     return Rows((_row(value, form) for value in values), len(values))
 
 
@@ -48,7 +48,7 @@ def _line_row(number: int, line: str, form: RowForm) -> Row:
     try:
         return Row(_row(_parse(line), form).feeds, number)
     except json.JSONDecodeError as error:
-        problem = f"the line is not one JSON value, at column {error.pos + 1}: {error.msg}"
+        problem = f"the line is not one JSON value, at column {error.pos + 1}: {_cause(error)}"
         return Row(InvalidInput(problem), number)
     except InvalidInput as error:
         return Row(error, number)
@@ -104,6 +104,11 @@ def _parse(text: str) -> Any:
         raise InvalidInput("the JSON is nested too deeply") from None
     except ValueError:
         raise InvalidInput("the JSON has a number with too many digits") from None
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    near = error.doc[max(0, error.pos - 10) : error.pos + 10].strip()
+    return f"{error.msg.removesuffix(' at')}, near {near!r}" if near else "there is nothing there"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Any:

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from carpool_batching import InvalidInput, Tensors
-from carpool_server.cli.errors import UserError
+from carpool_server.cli.errors import UserError, catch_typo
 from carpool_server.cli.files.form import Row, RowForm, Rows
 from carpool_server.cli.files.from_json import json_lines_rows, json_rows
 from carpool_server.cli.files.from_numpy import numpy_rows
@@ -25,6 +25,7 @@ _READERS = {
 @contextmanager
 def open_rows(path: Path, form: RowForm) -> Iterator[Rows]:
     """A fault of the whole file is a `UserError`, whether it shows now or part of the way in."""
+    catch_typo(path)
     with ExitStack() as open_files:
         with _blaming(path):
             stream = open_files.enter_context(path.open("rb"))

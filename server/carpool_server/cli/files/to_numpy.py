@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from carpool_batching import Tensors, TensorSpec
-from carpool_batching.dtypes import Array
+from carpool_batching.dtypes import NUMPY_DTYPES, Array
 from carpool_server.cli.errors import UserError
 from carpool_server.cli.terminal import listed
 
@@ -129,7 +129,7 @@ class _Column:
 
     def _storable(self, number: int, array: Array) -> Array:
         """The format has no bfloat16, and holds objects only by pickling them."""
-        if array.dtype.name == "bfloat16":
+        if array.dtype == NUMPY_DTYPES["bfloat16"]:
             return array.astype(np.float32)
         if array.dtype.kind != "O":
             return array

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from carpool_server.cli.model_server.warmup import WARMUP_FILE, replay_records
 from carpool_server.cli.summary import Fault, faults, served_versions
+from carpool_server.models import model_state
 from carpool_server.models.manager import LoadHooks
 from carpool_server.models.served import ServedVersion
 from carpool_server.models.sources import Source
@@ -59,8 +60,9 @@ class _Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         entry = record.levelno, record.getMessage()
-        # With a traceback it is about a failed load or run, which is reported by itself.
-        if not record.exc_info and entry not in self.entries:
+        # Failed loads and runs are reported by themselves, and a load may yet be tried again.
+        is_failure = record.exc_info or record.name == model_state.logger.name
+        if not is_failure and entry not in self.entries:
             self.entries.append(entry)
 
     def __enter__(self) -> "_Log":

@@ -75,7 +75,7 @@ def will_batching_help(
         return Answer("no", f"It needs independent rows, and {obstacle}.")
     measured = [curve for curve in curves if len(curve.timings) > 1]
     if signature.mode == "off" and signature.verdict and signature.verdict.unsafe:
-        forgone = f" {_gains(measured)}, if you can live with that." if measured else ""
+        forgone = f" If it were: {_gains(measured).lower()}." if measured else ""
         return Answer("no", f"It failed the batch-safety check, so it is not merged.{forgone}")
     if not measured:
         return Answer("unknown", _why_unmeasured(curves))
@@ -92,12 +92,13 @@ def will_batching_help(
 
 def _gains(curves: Sequence[Curve]) -> str:
     def gain(curve: Curve) -> str:
-        length = f" at length {curve.length}" if curve.length else ""
+        length = f"at length {curve.length}, " if curve.length else ""
         if _gain(curve) < _SOME_GAIN:
-            return f"no more{length} with batches of up to {curve.timings[-1].batch_size}"
-        return f"{_gain(curve):.1f}x{length} with batches of {_best(curve).batch_size}"
+            return f"{length}batches of up to {curve.timings[-1].batch_size} gain nothing"
+        size = _best(curve).batch_size
+        return f"{length}batches of {size} give {_gain(curve):.1f}x the rate of single rows"
 
-    return f"Compared with single rows, it serves {', '.join(map(gain, curves))}"
+    return "; ".join(map(gain, curves)).capitalize()
 
 
 def _best(curve: Curve) -> Timing:

@@ -62,10 +62,11 @@ def _rates(curves: Sequence[Curve]) -> list[str]:
     sizes = sorted({timing.batch_size for curve in timed for timing in curve.timings})
     columns = [["batch size", *map(str, sizes)]]
     for curve in timed:
-        rest = [""] * (len(sizes) - len(curve.timings))
+        rates = {each.batch_size: figure(each.rows_per_second) for each in curve.timings}
+        times = {each.batch_size: figure(each.seconds * 1000) for each in curve.timings}
         title = f"length {curve.length}: rows/s" if curve.length else "rows/s"
-        columns.append([f"  {title}", *(figure(t.rows_per_second) for t in curve.timings), *rest])
-        columns.append(["ms a run", *(figure(t.seconds * 1000) for t in curve.timings), *rest])
+        columns.append([f"  {title}", *(rates.get(size, "") for size in sizes)])
+        columns.append(["ms a run", *(times.get(size, "") for size in sizes)])
     errors = [
         f"Timing stopped{f' at length {curve.length}' if curve.length else ''}: {curve.error:.300}"
         for curve in curves

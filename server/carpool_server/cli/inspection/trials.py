@@ -104,11 +104,9 @@ class Trials:
     def _sizes(self, rows: Tensors) -> list[int]:
         if self.signature.mode == "map":
             return [1]
-        # The blueprint's limit is lower than the settings' if the model bounds its own rows.
-        settings = ModelSettings(batching=self.version.settings.batching)
-        options = Blueprint.of(self.signature.spec, settings, True).options
-        most = options.rows_per_run(request_bytes(self._batch(rows, 1)))
-        return batch_sizes(most, options.allowed_batch_sizes)
+        limits = self.version.settings.batching
+        fitting = limits.max_batch_bytes // (request_bytes(self._batch(rows, 1)) or 1)
+        return batch_sizes(max(1, min(limits.max_batch_size, fitting)), limits.allowed_batch_sizes)
 
     def _batch(self, rows: Tensors, size: int) -> Tensors:
         return {
@@ -120,13 +118,14 @@ class Trials:
         feeds = self._batch(rows, size)
         started = time.perf_counter()
         try:
-            seconds = self._run(feeds).metadata.compute_seconds
+            run = self._run(feeds).metadata
         except SessionError as error:
             errors.append(error.message if size == 1 else f"at {size} rows: {error.message}")
             return None
         if self.version.settings.graph:  # Its nodes may run side by side, so their sum says little.
             return time.perf_counter() - started
-        return max(seconds, _SHORTEST_SECONDS)
+        was_split = self.signature.mode == "batch" and run.batch_size < size
+        return None if was_split else max(run.compute_seconds, _SHORTEST_SECONDS)
 
     def _run(self, feeds: Tensors) -> Result:
         deadline = time.monotonic() + self.version.settings.warmup.timeout_s

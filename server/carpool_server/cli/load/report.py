@@ -40,7 +40,7 @@ def remarks(results: Results, planned: int) -> list[str]:
     lines = []
     if any(tally.generator_is_the_limit for _, tally in results):
         lines.append(
-            "* The load generator was the limit, so the server can do better than this. "
+            "* The load generator was the limit, so the server may do better than this. "
             "Raise --processes, or run it on cores of its own."
         )
     for step, tally in results:

@@ -5,20 +5,22 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from carpool_batching import InvalidInput, Tensors, made_up_feeds
-from carpool_client import CarpoolError, Client
+from carpool_client import CarpoolError, Client, DeadlineExceeded, Unavailable
 from carpool_server.cli.connecting import Target
 from carpool_server.cli.errors import UserError
 from carpool_server.cli.files.form import RowForm
-from carpool_server.cli.files.reading import read_sample
+from carpool_server.cli.files.reading import MAX_SAMPLE_BYTES, read_sample, request_bytes
 from carpool_server.cli.load.generator import Workload, generate
 from carpool_server.cli.load.tally import Step, Tally
 
 _MADE_UP_REQUESTS = 8
+_START_SECONDS = 120.0
 
 
 def prepare(
@@ -31,9 +33,11 @@ def prepare(
         )
         with target.connection.open(Client) as client:
             client.run(target.model, requests[0], timeout=timeout, **target.choices)
+    except DeadlineExceeded:
+        raise UserError(f"a first request took over {timeout:g} s; raise --timeout") from None
+    except Unavailable as error:
+        raise UserError(f"a first request was refused ({error.message}); try again") from None
     except (CarpoolError, InvalidInput) as error:
-        if error.code.name in ("DEADLINE_EXCEEDED", "UNAVAILABLE"):
-            raise UserError(f"a first request failed with {error}; see --timeout") from None
         if file:
             raise UserError(f"the first row of {file} failed: {error.message}") from None
         raise UserError(
@@ -62,7 +66,10 @@ def sweep(
 
 
 def _made_up(target: Target, length: int | None) -> list[Tensors]:
-    return [made_up_feeds(target.spec, length=length, seed=n) for n in range(_MADE_UP_REQUESTS)]
+    make = partial(made_up_feeds, target.spec, length=length)
+    first = make()
+    count = min(_MADE_UP_REQUESTS, MAX_SAMPLE_BYTES // (request_bytes(first) or 1))
+    return [first, *(make(seed=seed) for seed in range(1, count))]
 
 
 @contextmanager
@@ -73,7 +80,7 @@ def _starmap(processes: int) -> Iterator[Callable[..., Any]]:
     context = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
     all_here = context.Barrier(processes + 1)
     with context.Pool(processes, _start_worker, [all_here]) as pool:
-        all_here.wait()
+        all_here.wait(_START_SECONDS)
         yield pool.starmap
 
 
