@@ -67,6 +67,8 @@ def fuzz(name, target, options):
         "-timeout=120",
         "-print_final_stats=1",
     ]
+    if name.endswith("_rest"):
+        flags.append("-dict=fuzz/json.dict")
 
     def check(data):
         target.check(data)  # libFuzzer would take its result for a verdict on the input.

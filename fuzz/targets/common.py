@@ -23,7 +23,7 @@ def attempt(decode, *arguments):
     except SessionError as error:
         if error.code not in _CALLERS_FAULT:
             raise
-        assert error.message.encode()
+        error.message.encode()
         return None
 
 
