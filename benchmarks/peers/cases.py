@@ -34,12 +34,12 @@ class Outcome(NamedTuple):
 
 CASES = {
     "tiny": Case("`tiny`, 64 callers", tiny, 64, [(1, 0), (16, 0), (32, 0), (64, 0), (64, 2)]),
-    "mlp": Case("`mlp`, 64 callers", mlp, 64, [(16, 0), (32, 0), (64, 0), (64, 2)]),
+    "mlp": Case("`mlp`, 64 callers", mlp, 64, [(1, 0), (16, 0), (32, 0), (64, 0), (64, 2)]),
     "mlp-1": Case("`mlp`, one caller", mlp, 1, [(1, 0)]),
     "mlp-8": Case("`mlp`, 8 callers", mlp, 8, [(1, 0), (4, 0), (8, 0), (8, 2)], chart_only=True),
     "mlp-256": Case("`mlp`, 256 callers", mlp, 256, [(64, 0), (128, 0), (256, 2)], chart_only=True),
     "image": Case("`image`, 64 callers", image, 64, [(1, 0), (4, 0), (16, 0)]),
-    "minilm": Case("`minilm`, 64 callers", minilm, 64, [(4, 0), (8, 0), (16, 0)]),
+    "minilm": Case("`minilm`, 64 callers", minilm, 64, [(1, 0), (4, 0), (8, 0), (16, 0)]),
     "map": Case("`mlp`, one Python client", mlp, None, [(32, 0), (64, 2), (128, 0)]),
 }
 

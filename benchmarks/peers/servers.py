@@ -76,8 +76,10 @@ def _triton(
     packages = environment / "lib" / f"python{_PYTHON}" / "site-packages"
     home = packages / "pytriton" / "tritonserver"
     stub = home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
-    for program in (home / "bin" / "tritonserver", shutil.copy(stub, home / "backends" / "python")):
-        Path(program).chmod(0o755)
+    if not (in_place := home / "backends" / "python" / stub.name).exists():
+        shutil.copy(stub, in_place)
+    for program in (home / "bin" / "tritonserver", in_place):
+        program.chmod(0o755)
     repository = machine.new_folder()
     for setting in settings:
         (folder := repository / setting.name / "1").mkdir(parents=True)
