@@ -28,8 +28,9 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.min_reconnect_backoff_ms", 4000),
     # Pings, only during calls, find a host that has vanished without closing the connection.
     ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    # Sooner than a server would close an idle connection, which gRPC logs as an error.
+    ("grpc.client_idle_timeout_ms", 240_000),
     # Over the records of a DNS name, which is looked up again whenever a connection ends.
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),

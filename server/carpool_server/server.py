@@ -4,12 +4,15 @@ import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from carpool_batching import PoolOptions, Scheduler
+from carpool_server.access import Access
 from carpool_server.gateway import Gateway
 from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.models.registry import Registry
@@ -23,8 +26,10 @@ from carpool_server.protocols import kserve, native, tf_serving
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
 from carpool_server.transports.grpc_port import GrpcPort
+from carpool_server.transports.grpc_standard import HEALTH_METHODS
 from carpool_server.transports.http_port import HttpPort
 from carpool_server.transports.ports import Listening, address
+from carpool_server.transports.tls import read_tls
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +52,10 @@ class Server:
     ) -> None:
         self.settings = settings
         self._sources = sources
-        self._listening = listening or Listening()
+        self.access = Access(settings.auth)
+        tls, self._https = read_tls(settings.tls)
+        listening = listening or Listening()
+        self._listening = replace(listening, grpc_tls=listening.grpc_tls or tls)
         self._http: HttpPort | None = None
         self.scheduler = Scheduler(
             {
@@ -84,10 +92,15 @@ class Server:
     def http_address(self) -> str | None:
         return address(self.settings.host, self._http.port) if self._http else None
 
+    @property
+    def http_scheme(self) -> str:
+        return "https" if self._https else "http"
+
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
         return [
             Endpoints(http=operator_routes(self.health, self.metrics, self.status)),
+            Endpoints(probes={*HEALTH_METHODS, "/v2/health/live", "/v2/health/ready"}),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
             self.tf_serving_endpoints(),
@@ -111,23 +124,16 @@ class Server:
         return self
 
     def open_ports(self) -> None:
-        settings, endpoints = self.settings, Endpoints.union(self.endpoints())
+        endpoints = Endpoints.union(self.endpoints())
+        guard = partial(self.access.refusal, endpoints) if self.access.has_tokens else None
         if self._listening.http_port:
-            self._http = HttpPort(
-                settings.host,
-                settings.http_port,
-                endpoints.http,
-                max_request_bytes=settings.max_request_bytes,
-                grace_seconds=settings.shutdown_grace_s,
-                flag=self._listening.http_port_flag,
-            )
+            flag = self._listening.http_port_flag
+            self._http = HttpPort(self.settings, endpoints, guard=guard, tls=self._https, flag=flag)
         try:
             self._grpc = GrpcPort(
-                settings.host,
-                settings.port,
+                self.settings,
                 endpoints,
-                max_request_bytes=settings.max_request_bytes,
-                max_connection_age_s=settings.max_connection_age_s,
+                guard=guard,
                 after_turn=self.scheduler.wake,
                 turn_took=self.monitor.stalls.on_lane_turn,
                 is_ready=self.health.is_ready,
@@ -136,6 +142,7 @@ class Server:
         except BaseException:
             self._stop_http()
             raise
+        self.access.start()
         self.monitor.start()
         self._grpc.start()
         self.health.lane_stalled_seconds = self._grpc.stalled_seconds
@@ -157,6 +164,7 @@ class Server:
         http.start()
         self._grpc.stop(self.settings.shutdown_grace_s)
         http.join()
+        self.access.stop()
         self.monitor.stop()
         if not self.manager.close(_UNLOAD_SECONDS):
             # The lane stays open: a reply after it has closed would abort the process.

@@ -50,7 +50,7 @@ def server_process(*arguments, **popen_options):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen_options) as process:
         try:
             banner = ""
-            while not (http := re.search(r"HTTP on http://([^\s/]+)", banner)):
+            while not (http := re.search(r"HTTP on https?://([^\s/]+)", banner)):
                 line = process.stdout.readline()
                 assert line, f"the server exited with {process.wait()}:\n{banner}"
                 banner += line

@@ -25,9 +25,14 @@ def banner(server: Server) -> str:
     addresses = [f"gRPC on {server.grpc_address}"]
     if server.http_address:
         host, _, port = server.http_address.rpartition(":")
-        url = f"http://{_LOOPBACK_FOR.get(host, host)}:{port}"
-        paragraphs.append(example_call(versions, url))
-        addresses = [f"Status page at {url}/", *addresses, f"HTTP on http://{server.http_address}"]
+        url = f"{server.http_scheme}://{_LOOPBACK_FOR.get(host, host)}:{port}"
+        if not (server.settings.tls.cert or server.settings.auth.tokens_file):
+            paragraphs.append(example_call(versions, url))
+        addresses = [
+            f"Status page at {url}/",
+            *addresses,
+            f"HTTP on {server.http_scheme}://{server.http_address}",
+        ]
     return "\n\n".join("\n".join(map(plain, lines)) for lines in [*paragraphs, addresses] if lines)
 
 

@@ -15,6 +15,10 @@ from fsspec.callbacks import TqdmCallback
 from carpool_server.models.sources import SourceError
 from carpool_server.models.tree import Listing, split
 
+# Unless this is set before huggingface_hub is imported, it tells the hub what else is installed
+# and what runs it, and its downloader reports on transfers.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 _log = logging.getLogger(__name__)
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}

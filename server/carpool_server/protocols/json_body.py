@@ -19,12 +19,15 @@ from carpool_batching import Code, InvalidInput, SessionError
 from carpool_batching.casting import cast
 from carpool_batching.dtypes import STRING_DTYPES, Array
 from carpool_batching.layout import MAX_RANK
+from carpool_server.transports.http_bodies import BODIES
 
 T = TypeVar("T")
 
 # Less than this is handled in about the time that a hand-over to a thread takes.
 _INLINE_BYTES = 16 * 1024
 _PIECE_ELEMENTS = 4096
+# Two bytes of JSON make a list of 60 to 90. This many hold 160 images of 224 by 224 pixels.
+MAX_CONTAINERS = 2**23
 _ZLIB_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _KINDS = {
     bool: "true or false",
@@ -47,33 +50,25 @@ async def off_loop(size: int, work: Callable[..., T], *arguments: Any) -> T:
 
 async def read_body(request: web.Request) -> bytes:
     """The body, inflated. The port's size limit holds for it both as sent and as inflated."""
-    limit = request.client_max_size
-    if (request.content_length or 0) > limit:
-        raise too_large("the request", limit)
-    try:
-        body = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large("the request", limit) from None
-    except web.RequestPayloadError:
-        raise InvalidInput("the body is not framed as its headers say") from None
+    bodies = request.app[BODIES]
+    body = await bodies.read(request)
     encoding = request.headers.get("Content-Encoding", "").lower()
     if encoding in ("", "identity") or not body:
         return body
     if encoding not in _ZLIB_FORMATS:
         raise InvalidInput("the body's Content-Encoding is neither gzip nor deflate")
-    return await asyncio.to_thread(_inflate, body, encoding, limit)
-
-
-def too_large(what: str, limit: int) -> SessionError:
-    return SessionError(
-        Code.RESOURCE_EXHAUSTED, f"{what} is larger than the limit of {limit} bytes"
-    )
+    body = await asyncio.to_thread(_inflate, body, encoding, request.client_max_size)
+    bodies.hold(len(body))
+    return body
 
 
 def parse_object(
     body: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None
 ) -> dict[str, Any]:
     """Parses a JSON object, with NaN and Infinity. The parser stops at about 1000 levels."""
+    if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        message = f"the body has more than {MAX_CONTAINERS} lists and objects"
+        raise SessionError(Code.RESOURCE_EXHAUSTED, message)
     try:
         text = body.decode("utf-8-sig")
         if "\0" in text:  # The parser would take it for the end.
@@ -138,7 +133,8 @@ def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
     except zlib.error:
         raise InvalidInput(f"the body is not valid {encoding} data") from None
     if len(inflated) > limit:
-        raise too_large("the inflated request", limit)
+        message = f"the inflated request is larger than the limit of {limit} bytes"
+        raise SessionError(Code.RESOURCE_EXHAUSTED, message)
     if not inflater.eof or inflater.unused_data:
         raise InvalidInput(f"the body is not one whole {encoding} stream")
     return inflated

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from carpool_server.settings.errors import SettingsError, key_text
-from carpool_server.settings.fields import MIB
-from carpool_server.settings.layers import Layer, combine
+from carpool_server.settings.fields import MIB, Table
+from carpool_server.settings.layers import Layer, TableT, combine
 from carpool_server.settings.model import DEFAULT_POOL, ModelSettings
 from carpool_server.settings.server import ServerSettings
 
@@ -23,7 +23,7 @@ def read_server_settings(
     for name, model in settings.models.items():
         _check_pool(model, settings, f"{file}: {key_text(['models', name])}.")
     given = Layer(_FLAGS, _given(flags or {})).check(ServerSettings)
-    return settings.model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
+    return _overridden(settings, given)
 
 
 def read_model_settings(
@@ -71,6 +71,13 @@ def _read(file: Path) -> Layer:
         raise SettingsError(f"{file}: is not valid TOML: {error}") from None
     except RecursionError:
         raise SettingsError(f"{file}: is nested too deeply") from None
+
+
+def _overridden(base: TableT, over: Table) -> TableT:
+    """Key by key, so that a flag for one key of a table leaves the file's other keys alone."""
+    given = {key: getattr(over, key) for key in over.model_fields_set}
+    tables = {k: _overridden(getattr(base, k), v) for k, v in given.items() if isinstance(v, Table)}
+    return base.model_copy(update=given | tables)
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -86,6 +86,22 @@ class ServerSettings(Table):
         default=128 * MIB,
         description="The largest request, as sent, inflated or decoded; under 2 GiB.",
     )
+    max_http_bytes_in_flight: Bytes = Field(
+        default=512 * MIB,
+        description="Past this sum of HTTP bodies being read or served, more are refused as "
+        "UNAVAILABLE. It is never less than `max_request_bytes`.",
+    )
+    max_open_streams: Count = Field(
+        default=1024, description="Past this many gRPC streams, more are refused as UNAVAILABLE."
+    )
+    read_timeout_s: Annotated[Duration, Field(ge=0.01, le=10**6)] = Field(
+        default=60.0, description="How long a request's message or body may take to arrive."
+    )
+    idle_timeout_s: Annotated[Duration, Field(ge=0.01, le=10**6)] = Field(
+        default=630.0,
+        description="A connection with no request for this long is closed. Keep it above that of "
+        "any proxy in front.",
+    )
     poll_interval_s: Duration = Field(
         default=1.0, description="How often to look for changed models and settings; 0 is never."
     )

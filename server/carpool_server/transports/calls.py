@@ -1,7 +1,7 @@
 """All that a protocol sees of a transport, and all that a transport sees of a protocol."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -82,6 +82,9 @@ UnaryHandler: TypeAlias = Callable[[Call, bytes], CancellationToken | None]
 StreamHandler: TypeAlias = Callable[[Stream], StreamListener]
 # Has a thread to itself, so it may block. It returns the reply or raises `SessionError`.
 ColdHandler: TypeAlias = Callable[[bytes], bytes]
+# From a method's path or a route's pattern, and the `authorization` header, to why the call is
+# refused, if it is. Must not block.
+Guard: TypeAlias = Callable[[str, str], SessionError | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +97,10 @@ class Endpoints:
     services: Sequence[ServiceDescriptor] = ()
     """For reflection and health."""
     http: Sequence[RouteDef] = ()
+    probes: Set[str] = frozenset()
+    """The methods and route patterns that answer anyone."""
+    management: Set[str] = frozenset()
+    """The methods and route patterns that change what is served."""
 
     @staticmethod
     def union(parts: Sequence["Endpoints"]) -> "Endpoints":
@@ -103,6 +110,8 @@ class Endpoints:
             cold={path: handler for part in parts for path, handler in part.cold.items()},
             services=[service for part in parts for service in part.services],
             http=[route for part in parts for route in part.http],
+            probes={path for part in parts for path in part.probes},
+            management={path for part in parts for path in part.management},
         )
 
 

@@ -21,12 +21,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from carpool_batching import CancellationToken, Code, SessionError
+from carpool_server.transports.admission import NO_MESSAGE, Admission
 from carpool_server.transports.calls import (
     Call,
     Endpoints,
@@ -49,7 +51,6 @@ _TURN_SECONDS = 1e-3
 _WATCH_AFTER_SECONDS = 10e-3
 # A deadline further off than this is grpcio's way to say that there is none.
 _FOREVER_SECONDS = 1e9
-_NO_MESSAGE = SessionError(Code.INVALID_ARGUMENT, "the call ended without a request message")
 
 
 def is_supported(server: grpc.Server) -> bool:
@@ -68,16 +69,16 @@ class FastLane:
         self,
         server: grpc.Server,
         endpoints: Endpoints,
+        admission: Admission,
         after_turn: Callable[[], None],
         turn_took: Callable[[float], None],
     ) -> None:
         self._core = server._state.server  # type: ignore[attr-defined]
         self._queue = cygrpc.CompletionQueue()
         self._core.register_completion_queue(self._queue)
+        self._admission = admission
         self._after_turn = after_turn
         self._turn_took = turn_took
-        self._acceptors = [self._unary_acceptor(*item) for item in endpoints.hot.items()]
-        self._acceptors += [self._stream_acceptor(*item) for item in endpoints.streams.items()]
         self._thread = threading.Thread(target=self._serve, name="carpool-lane", daemon=True)
         self._streams: set[_LaneStream] = set()
         # Held through each turn, so that the queue never shuts down under a handler.
@@ -85,8 +86,11 @@ class FastLane:
         self._closed = False
         # The rest is written by the lane thread alone.
         self._unwatched: deque[tuple[float, _LaneCall, CancellationToken]] = deque()
+        self._unheard: dict[_LaneCall, float] = {}  # When each began, oldest first.
         self._turn_began = math.inf
         self._monotonic_minus_wall = 0.0
+        self._acceptors = [self._unary_acceptor(*item) for item in endpoints.hot.items()]
+        self._acceptors += [self._stream_acceptor(*item) for item in endpoints.streams.items()]
 
     def start(self) -> None:
         """Call it once the server has started."""
@@ -121,7 +125,9 @@ class FastLane:
         """Sleeps until something happens, handles it, and says whether the queue has shut down."""
         poll, monotonic = self._queue.poll, time.monotonic
         completed = cygrpc.CompletionType.operation_complete
-        event = poll(time.time() + _WATCH_AFTER_SECONDS if self._unwatched else None)
+        event = poll(
+            time.time() + _WATCH_AFTER_SECONDS if self._unwatched or self._unheard else None
+        )
         with self._turn_lock:
             if self._closed:
                 return bool(event.completion_type == cygrpc.CompletionType.queue_shutdown)
@@ -134,6 +140,8 @@ class FastLane:
                 event = poll(0.0)
             self._after_turn()
             self._watch_slow_calls(began - _WATCH_AFTER_SECONDS)
+            if self._unheard:
+                self._end_silent_calls(began)
             self._turn_began = math.inf
         self._turn_took(monotonic() - began)
         return False
@@ -144,6 +152,14 @@ class FastLane:
             _, call, work = calls.popleft()
             call.watch(work)
 
+    def _end_silent_calls(self, now: float) -> None:
+        seconds = self._admission.read_timeout_s
+        late = list(takewhile(lambda item: item[1] < now - seconds, self._unheard.items()))
+        for call, _ in late:
+            del self._unheard[call]
+            text = f"the message did not arrive within the server's read_timeout_s of {seconds:g}"
+            call.fail(SessionError(Code.DEADLINE_EXCEEDED, text))
+
     def _deadline(self, event: Any) -> float:
         deadline: float = event.call_details.deadline + self._monotonic_minus_wall
         return deadline if deadline < self._turn_began + _FOREVER_SECONDS else math.inf
@@ -152,6 +168,8 @@ class FastLane:
         """Returns the function that asks the core for one more call of `method`."""
         core, queue = self._core, self._queue
         core.register_method(method)
+        if self._admission.guard is not None:
+            begin = partial(self._begin_if_allowed, method, begin)
 
         def accept_one() -> None:
             try:
@@ -168,16 +186,27 @@ class FastLane:
 
         return accept_one
 
+    def _begin_if_allowed(self, method: str, begin: Callable[[Any], None], event: Any) -> None:
+        if refusal := self._admission.refusal(method, event.invocation_metadata):
+            _refuse(event.call, refusal)
+        else:
+            begin(event)
+
     def _unary_acceptor(self, method: str, handler: UnaryHandler) -> Callable[[], None]:
+        unheard = self._unheard
+
         def begin(event: Any) -> None:
             call = _LaneCall(event.call, self._deadline(event))
+            unheard[call] = self._turn_began
             _start(event.call, (cygrpc.ReceiveMessageOperation(0),), partial(on_message, call))
 
         def on_message(call: _LaneCall, event: Any) -> None:
+            if unheard.pop(call, None) is None:
+                return  # It came too late, and has been answered.
             payload = event.batch_operations[0].message()
             if payload is None:
                 # If it was cancelled or too large, the core has already given it a status.
-                call.fail(_NO_MESSAGE)
+                call.fail(NO_MESSAGE)
                 return
             try:
                 work = handler(call, payload)
@@ -191,7 +220,16 @@ class FastLane:
 
     def _stream_acceptor(self, method: str, handler: StreamHandler) -> Callable[[], None]:
         def begin(event: Any) -> None:
-            _LaneStream(event.call, self._deadline(event), self._streams).open(handler)
+            if refusal := self._admission.open_stream():
+                _refuse(event.call, refusal)
+                return
+            stream = _LaneStream(event.call, self._deadline(event), forget)
+            self._streams.add(stream)
+            stream.open(handler)
+
+        def forget(stream: _LaneStream) -> None:
+            self._streams.discard(stream)
+            self._admission.close_stream()
 
         return self._acceptor(method, begin)
 
@@ -215,7 +253,7 @@ class _LaneCall(Call):
 
     def fail(self, error: SessionError) -> None:
         self.answered = True
-        _start(self._call, (cygrpc.SendInitialMetadataOperation(None, 0), _status(error)), _ignore)
+        _refuse(self._call, error)
 
     def watch(self, work: CancellationToken) -> None:
         def on_close(event: Any) -> None:
@@ -227,10 +265,10 @@ class _LaneCall(Call):
 
 
 class _LaneStream(Stream):
-    def __init__(self, call: Any, deadline: float, open_streams: "set[_LaneStream]") -> None:
+    def __init__(self, call: Any, deadline: float, forget: "Callable[[_LaneStream], None]") -> None:
         self._call = call
         self.deadline = deadline
-        self._open_streams = open_streams
+        self._forget = forget
         self._listener: StreamListener | None = None
         # Guards the next three, and the order in which a write and the status are started.
         self._lock = threading.Lock()
@@ -244,8 +282,6 @@ class _LaneStream(Stream):
             self._listener = handler(self)
         except Exception as error:
             self.finish(for_the_caller(error))
-            return
-        self._open_streams.add(self)
         _start(self._call, (cygrpc.ReceiveCloseOnServerOperation(0),), self._on_close)
         self.read()
 
@@ -291,7 +327,7 @@ class _LaneStream(Stream):
     def _on_close(self, event: Any) -> None:
         with self._lock:
             self._finished = True
-        self._open_streams.discard(self)
+        self._forget(self)
         self._tell(lambda listener: listener.on_closed())
         self._listener = None
 
@@ -307,6 +343,10 @@ def _start(call: Any, operations: tuple[Any, ...], on_done: Callable[[Any], None
     if code := call.start_server_batch(operations, on_done):
         names = [type(operation).__name__ for operation in operations]
         logger.error("grpcio refused %s on a call: code %d", names, code)
+
+
+def _refuse(call: Any, error: SessionError) -> None:
+    _start(call, (cygrpc.SendInitialMetadataOperation(None, 0), _status(error)), _ignore)
 
 
 def _status(error: SessionError | None) -> Any:

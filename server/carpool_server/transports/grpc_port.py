@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from carpool_server.settings import ServerSettings
 from carpool_server.transports import fast_lane
-from carpool_server.transports.calls import Endpoints
+from carpool_server.transports.admission import Admission, AdmissionInterceptor
+from carpool_server.transports.calls import Endpoints, Guard
 from carpool_server.transports.errors import ListenError
 from carpool_server.transports.grpc_standard import Health, add_standard_services
 from carpool_server.transports.handlers import OrdinaryHandlers
@@ -30,30 +32,30 @@ class GrpcPort:
 
     def __init__(
         self,
-        host: str,
-        port: int,
+        settings: ServerSettings,
         endpoints: Endpoints,
         *,
-        max_request_bytes: int,
+        guard: Guard | None,
         after_turn: Callable[[], None],
         turn_took: Callable[[float], None],
         is_ready: Callable[[], bool],
-        max_connection_age_s: float = 0.0,
-        listening: Listening | None = None,
+        listening: Listening,
     ) -> None:
-        listening = listening or Listening()
+        host, port = settings.host, settings.port
         if listening.grpc_port:
             # grpcio does not say why it cannot bind, so an ordinary socket tries first.
             listen(host, port, "--port").close()
-        options = {**dict(_options(max_request_bytes)), **listening.grpc_options}
-        if max_connection_age_s:
-            # Its grace is left endless, so that no call is ever cut for its connection's age.
-            options.setdefault("grpc.max_connection_age_ms", math.ceil(max_connection_age_s * 1e3))
-        self._threads = ThreadPoolExecutor(_MAX_HANDLER_THREADS, "carpool-grpc")
-        self._server = grpc.server(self._threads, options=list(options.items()))
+        admission = Admission(settings, guard)
+        self._interceptor = AdmissionInterceptor(admission)
+        threads = _MAX_HANDLER_THREADS + settings.max_open_streams
+        self._threads = ThreadPoolExecutor(threads, "carpool-grpc")
+        options = list({**_options(settings), **listening.grpc_options}.items())
+        self._server = grpc.server(self._threads, interceptors=[self._interceptor], options=options)
         self._lane = None
         if fast_lane.is_supported(self._server):
-            self._lane = fast_lane.FastLane(self._server, endpoints, after_turn, turn_took)
+            self._lane = fast_lane.FastLane(
+                self._server, endpoints, admission, after_turn, turn_took
+            )
         else:
             logger.warning(
                 "grpcio %s lacks the calls that the fast lane needs, so small requests will be "
@@ -73,6 +75,7 @@ class GrpcPort:
 
     def start(self) -> None:
         self._server.start()
+        self._interceptor.start()
         if self._lane:
             self._lane.start()
 
@@ -91,7 +94,8 @@ class GrpcPort:
             if self._lane:
                 self._lane.drain_streams()
             if stopped.wait(0.1):
-                return
+                break
+        self._interceptor.stop()
 
     def close(self) -> None:
         """Call it after `stop`, and only once nothing can answer a call any more."""
@@ -116,14 +120,23 @@ class GrpcPort:
             ) from None
 
 
-def _options(max_request_bytes: int) -> list[tuple[str, int]]:
-    return [
+def _options(settings: ServerSettings) -> dict[str, int]:
+    options = {
         # Or a second server would silently share the port.
-        ("grpc.so_reuseport", 0),
-        ("grpc.max_receive_message_length", max_request_bytes),
-        ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
-        ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+        "grpc.so_reuseport": 0,
+        # It bounds a compressed message too, while it is being inflated.
+        "grpc.max_receive_message_length": settings.max_request_bytes,
+        "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
         # By default, a client that pings more often than every five minutes is disconnected.
-        ("grpc.keepalive_permit_without_calls", 1),
-        ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-    ]
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.min_ping_interval_without_data_ms": 5000,
+        "grpc.server_handshake_timeout_ms": math.ceil(settings.read_timeout_s * 1e3),
+        "grpc.max_connection_idle_ms": math.ceil(settings.idle_timeout_s * 1e3),
+        # A client that has vanished would otherwise hold its streams for two hours.
+        "grpc.keepalive_time_ms": 300_000,
+    }
+    if settings.max_connection_age_s:
+        # Its grace is left endless, so that no call is ever cut for its connection's age.
+        options["grpc.max_connection_age_ms"] = math.ceil(settings.max_connection_age_s * 1e3)
+    return options

@@ -14,6 +14,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 # Nothing announces that a model has hung or that a thread has died, so watchers need a poll.
 _WATCH_POLL_SECONDS = 0.25
 
+HEALTH_METHODS = frozenset(f"/{health.SERVICE_NAME}/{name}" for name in ("Check", "Watch"))
+
 
 class Health(health.HealthServicer):  # type: ignore[misc]
     """Asks `is_ready` afresh on each check. `refresh` tells watchers of a change at once."""

@@ -55,13 +55,13 @@ class OrdinaryHandlers(grpc.GenericRpcHandler):
         try:
             work = handler(call, payload)
         except Exception as error:
-            _abort(context, for_the_caller(error))
+            abort(context, for_the_caller(error))
         self._after_turn()
         if work is not None and not context.add_callback(work.cancel):
             work.cancel()
         answer = call.answer.get()
         if isinstance(answer, SessionError):
-            _abort(context, answer)
+            abort(context, answer)
         return answer
 
     def _stream(
@@ -71,7 +71,7 @@ class OrdinaryHandlers(grpc.GenericRpcHandler):
         try:
             stream.listener = handler(stream)
         except Exception as error:
-            _abort(context, for_the_caller(error))
+            abort(context, for_the_caller(error))
         self._streams.add(stream)
         if not context.add_callback(stream.finish):
             stream.finish()
@@ -81,7 +81,7 @@ class OrdinaryHandlers(grpc.GenericRpcHandler):
                 yield outgoing
                 stream.tell(lambda listener: listener.on_written())
             if outgoing is not None:
-                _abort(context, outgoing)
+                abort(context, outgoing)
         finally:
             self._streams.discard(stream)
             stream.close()
@@ -149,7 +149,7 @@ def _cold(handler: ColdHandler, payload: bytes, context: grpc.ServicerContext) -
     try:
         return handler(payload)
     except Exception as error:
-        _abort(context, for_the_caller(error))
+        abort(context, for_the_caller(error))
 
 
 def _deadline(context: grpc.ServicerContext) -> float:
@@ -157,5 +157,5 @@ def _deadline(context: grpc.ServicerContext) -> float:
     return time.monotonic() + remaining if remaining < _FOREVER_SECONDS else math.inf
 
 
-def _abort(context: grpc.ServicerContext, error: SessionError) -> NoReturn:
+def abort(context: grpc.ServicerContext, error: SessionError) -> NoReturn:
     context.abort(_STATUS_CODES[error.code.value], bounded_text(error.message))

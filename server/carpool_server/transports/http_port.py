@@ -1,35 +1,58 @@
 """The HTTP port: aiohttp, on a thread of its own."""
 
 import asyncio
+import logging
+import socket
+import ssl
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from carpool_server.settings import ServerSettings
+from carpool_server.transports.calls import Endpoints, Guard
+from carpool_server.transports.http_bodies import BODIES, Bodies
+from carpool_server.transports.http_guard import demand_certificate, demand_token
 from carpool_server.transports.ports import listen
+
+logger = logging.getLogger(__name__)
+# aiohttp logs a malformed request with the line at fault, which may be the one with a token.
+logger.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
 
 class HttpPort:
     def __init__(
         self,
-        host: str,
-        port: int,
-        routes: Sequence[web.RouteDef],
+        settings: ServerSettings,
+        endpoints: Endpoints,
         *,
-        max_request_bytes: int,
-        grace_seconds: float,
-        flag: str = "--http-port",
+        guard: Guard | None,
+        tls: ssl.SSLContext | None,
+        flag: str,
     ) -> None:
-        self._socket = listen(host, port, flag)
+        self._socket = listen(settings.host, settings.http_port, flag)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            # Connections inherit it. It ends one whose client has stopped reading its reply.
+            patience_ms = round(settings.read_timeout_s * 1e3)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
+        self._tls = tls
         self.port: int = self._socket.getsockname()[1]
-        application = web.Application(client_max_size=max_request_bytes)
-        application.add_routes(routes)
+        application = web.Application(client_max_size=settings.max_request_bytes)
+        application[BODIES] = Bodies(settings)
+        application.add_routes(endpoints.http)
+        if settings.tls.client_ca:
+            application.middlewares.append(demand_certificate(endpoints.probes))
+        if guard:
+            application.middlewares.append(demand_token(guard))
         self._runner = web.AppRunner(
             application,
             access_log=None,
+            logger=logger,
             handler_cancellation=True,
-            shutdown_timeout=grace_seconds,
+            shutdown_timeout=settings.shutdown_grace_s,
+            keepalive_timeout=settings.idle_timeout_s,  # It runs until the headers are complete.
             auto_decompress=False,  # It would inflate on the event loop, even a refused body.
         )
         self._thread: threading.Thread | None = None
@@ -41,7 +64,8 @@ class HttpPort:
         )
         self._thread.start()
         self._wait_for(self._runner.setup())
-        self._wait_for(web.SockSite(self._runner, self._socket, backlog=1024).start())
+        site = web.SockSite(self._runner, self._socket, backlog=1024, ssl_context=self._tls)
+        self._wait_for(site.start())
 
     def stop(self) -> None:
         """Takes no new requests, and waits for those in progress, up to the grace."""

@@ -78,7 +78,7 @@ def test_the_default_limit_is_past_grpcs_own(scripted):
 
 def test_a_call_that_half_closes_without_a_message_is_answered(scripted, lane):
     code, _ = refusal(scripted.channel.stream_unary(RUN), iter([]), timeout=PATIENCE)
-    assert code is (StatusCode.INVALID_ARGUMENT if lane else StatusCode.UNIMPLEMENTED)
+    assert code is StatusCode.INVALID_ARGUMENT
 
 
 def test_an_unknown_method_is_unimplemented(scripted):

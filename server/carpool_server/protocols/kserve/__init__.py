@@ -1,13 +1,11 @@
 """The Open Inference Protocol (KServe v2) over gRPC and REST, with Triton's extensions."""
 
-from dataclasses import replace
-
 from carpool_server.gateway import Gateway
 from carpool_server.models.manager import ModelManager
 from carpool_server.observability.health import Health
 from carpool_server.protocols.kserve.grpc_service import grpc_endpoints
 from carpool_server.protocols.kserve.repository import Repository
-from carpool_server.protocols.kserve.rest import RestService
+from carpool_server.protocols.kserve.rest import LOAD, UNLOAD, RestService
 from carpool_server.protocols.kserve.statistics import TritonCollector
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
@@ -20,4 +18,5 @@ def endpoints(
 ) -> Endpoints:
     repository = Repository(gateway.registry, manager, settings.model_management)
     grpc = grpc_endpoints(gateway, health, repository, settings)
-    return replace(grpc, http=RestService(gateway, repository).routes())
+    rest = Endpoints(http=RestService(gateway, repository).routes(), management={LOAD, UNLOAD})
+    return Endpoints.union([grpc, rest])

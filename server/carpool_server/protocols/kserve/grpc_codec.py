@@ -6,7 +6,7 @@ from typing import Any
 
 from carpool_batching import InvalidInput, Result, SessionError
 from carpool_batching.dtypes import STRING_DTYPES
-from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of
+from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
 from carpool_server.gateway import Gateway
 from carpool_server.models.served import ServedVersion
 from carpool_server.protocols import wire
@@ -23,6 +23,7 @@ from carpool_server.protocols.kserve.inference import (
 )
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
 from carpool_server.protocols.kserve.outputs import requested_outputs
+from carpool_server.protocols.limits import check_decoded_size, check_names
 from carpool_server.protocols.templates import Decoded, TemplateCache
 from carpool_server.protocols.typed_fields import read_field, write_field
 from carpool_server.settings import ServerSettings
@@ -41,8 +42,6 @@ _TYPED_FIELDS = {
     }.items()
     for dtype in dtypes
 }
-# Each costs a few microseconds of the thread that takes every other request too.
-_MAX_TENSORS = 10_000
 _ID: int = InferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
@@ -62,8 +61,8 @@ class InferDecoder:
         try:
             request = wire.parse(InferRequest, payload)
             to, request_id = target(request.model_name, request.model_version), request.id
-            if len(request.inputs) + len(request.outputs) > _MAX_TENSORS:
-                raise InvalidInput(f"the request has more than {_MAX_TENSORS} inputs and outputs")
+            check_names("inputs", request.inputs)
+            check_names("outputs", request.outputs)
             layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes))
             outputs = [(output.name, _plain(output.parameters)) for output in request.outputs]
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
@@ -98,7 +97,7 @@ def _plain(parameters: Mapping[str, Any]) -> Parameters:
 
 def _inputs(request: Any, limit: int) -> list[tuple[TensorInfo, Buffer]]:
     declared = [tensors.declared(i.name, i.datatype, i.shape) for i in request.inputs]
-    tensors.check_declared(declared, limit)
+    check_decoded_size(make_layout(declared), limit)
     raw = request.raw_input_contents
     for given in request.inputs:
         refuse_shared_memory(given.name, given.parameters)

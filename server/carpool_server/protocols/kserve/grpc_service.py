@@ -53,6 +53,8 @@ def grpc_endpoints(
         streams={path + "ModelStreamInfer": partial(RequestStream, streamed, form)},
         cold={path + name: partial(_serve, name, method) for name, method in methods.items()},
         services=[SERVICE],
+        probes={path + "ServerLive", path + "ServerReady"},
+        management={path + "RepositoryModelLoad", path + "RepositoryModelUnload"},
     )
 
 

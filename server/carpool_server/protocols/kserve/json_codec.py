@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from carpool_batching import InvalidInput, Result, TensorSpec
 from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES
-from carpool_batching.layout import Buffer, TensorInfo, buffer_of
+from carpool_batching.layout import Buffer, TensorInfo, buffer_of, make_layout
 from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.protocols import json_body
 from carpool_server.protocols.buffers import arrange, strings_buffer
@@ -22,6 +22,7 @@ from carpool_server.protocols.kserve.inference import (
     whole_number,
 )
 from carpool_server.protocols.kserve.outputs import requested_outputs
+from carpool_server.protocols.limits import check_decoded_size, check_names
 
 T = TypeVar("T")
 
@@ -119,6 +120,7 @@ def parameters_of(of: Parameters, owner: str) -> Parameters:
 
 def _tensor_objects(request: Parameters, key: str) -> list[tuple[str, Parameters]]:
     objects: list[Any] = member(request, key, [], "the request")
+    check_names(key, objects)
     for index, item in enumerate(objects):
         if not (isinstance(item, dict) and isinstance(item.get("name"), str)):
             raise InvalidInput(f"`{key}[{index}]` must be an object with a `name` that is text")
@@ -129,7 +131,7 @@ def _inputs(
     inputs: list[tuple[str, Parameters]], binary: memoryview, limit: int
 ) -> list[tuple[TensorInfo, Buffer]]:
     declared = [_declared(name, given) for name, given in inputs]
-    tensors.check_declared(declared, limit)
+    check_decoded_size(make_layout(declared), limit)
     buffers = []
     for tensor, (name, given) in zip(declared, inputs, strict=True):
         parameters = parameters_of(given, f"input {name!r}")

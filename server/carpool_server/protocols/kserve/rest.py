@@ -25,6 +25,9 @@ from carpool_server.transports.errors import for_the_caller
 
 _Handler: TypeAlias = Callable[[web.Request], Awaitable[web.Response]]
 
+LOAD = "/v2/repository/models/{model}/load"
+UNLOAD = "/v2/repository/models/{model}/unload"
+
 _COMPRESS_FROM_BYTES = 1024
 _LEFT_OUT = re.compile("systemsharedmemory|cudasharedmemory|trace/setting|logging|generate")
 
@@ -53,8 +56,8 @@ class RestService:
                 for version in ("", "/versions/{version}")
             ),
             ("POST", "/v2/repository/index", self._index),
-            ("POST", "/v2/repository/models/{model}/load", self._load),
-            ("POST", "/v2/repository/models/{model}/unload", self._unload),
+            ("POST", LOAD, self._load),
+            ("POST", UNLOAD, self._unload),
             ("*", "/v2/{rest:.+}", _no_such_route),
         ]
         return [web.route(method, path, _with_errors(handler)) for method, path, handler in routes]

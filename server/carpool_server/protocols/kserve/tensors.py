@@ -6,9 +6,8 @@ from itertools import chain
 
 from carpool_batching import InvalidInput
 from carpool_batching.dtypes import STRING_DTYPES
-from carpool_batching.layout import Buffer, TensorInfo, make_layout
+from carpool_batching.layout import Buffer, TensorInfo
 from carpool_server.protocols.buffers import encoded_strings, strings_buffer
-from carpool_server.protocols.json_body import too_large
 from carpool_server.protocols.kserve.errors import unsupported
 
 _DTYPES = {
@@ -24,8 +23,6 @@ _DTYPES = {
 }
 _DATATYPES = {"string": "BYTES", **{dtype: datatype for datatype, dtype in _DTYPES.items()}}
 _LENGTH = struct.Struct("<I")
-# What a string takes in memory besides its characters.
-_STRING_OVERHEAD_BYTES = 40
 
 
 def declared(name: str, datatype: str, shape: Sequence[int]) -> TensorInfo:
@@ -40,16 +37,6 @@ def datatype_of(name: str, dtype: str) -> str:
     if dtype not in _DATATYPES:
         raise unsupported(f"tensor {name!r} is {dtype}, for which this protocol has no datatype")
     return _DATATYPES[dtype]
-
-
-def check_declared(tensors: Sequence[TensorInfo], limit: int) -> None:
-    """Refuses impossible shapes, and those past the limit, before any data is looked at."""
-    total = 0
-    for tensor in make_layout(tensors):
-        total += tensor.length * (_STRING_OVERHEAD_BYTES if tensor.dtype in STRING_DTYPES else 1)
-        if total > limit:
-            what = f"the request, with input {tensor.name!r} of shape {list(tensor.shape)},"
-            raise too_large(what, limit)
 
 
 def check_count(tensor: TensorInfo, count: int) -> None:

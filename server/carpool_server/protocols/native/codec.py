@@ -7,17 +7,16 @@ from carpool_batching import Code, InvalidInput, Result, SessionError
 from carpool_batching.dtypes import STRING_DTYPES
 from carpool_batching.layout import Buffer, Layout, TensorInfo
 from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS, tensor_start
-from carpool_protos.v1.inference_pb2 import LIMIT_NAMES_PER_REQUEST, RunRequest, RunResponse, Tensor
+from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, Tensor
 from carpool_server.gateway import Gateway, Header
 from carpool_server.protocols import wire
 from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
+from carpool_server.protocols.limits import STRING_OVERHEAD_BYTES, check_names
 from carpool_server.protocols.templates import Decoded, TemplateCache
 
 # `RunMetadata` has only fields of fixed width, so one call encodes it: each tag, then its value.
 _pack_metadata = struct.Struct("<2s Bd Bd Bd BI BI BI BB").pack
 _METADATA_START = wire.field_start(RunResponse.METADATA_FIELD_NUMBER, 44)
-# What a string takes once it is decoded, beside its bytes: its place in an array.
-_BYTES_PER_STRING = 8
 
 
 class RunDecoder:
@@ -78,12 +77,9 @@ def encode_response(result: Result, version: int, request_id: bytes) -> bytes:
 
 
 def _check_size(request: RunRequest, sent_bytes: int, max_bytes: int) -> None:
-    """Two bytes on the wire can become an object each, so counts are checked before any is made."""
     for field in ("feeds", "fetches", "targets"):
-        if (count := len(getattr(request, field))) > LIMIT_NAMES_PER_REQUEST:
-            message = f"the request has {count} {field}; the most is {LIMIT_NAMES_PER_REQUEST}"
-            raise SessionError(Code.RESOURCE_EXHAUSTED, message)
-    size = sent_bytes + _BYTES_PER_STRING * sum(len(tensor.strings) for tensor in request.feeds)
+        check_names(field, getattr(request, field))
+    size = sent_bytes + STRING_OVERHEAD_BYTES * sum(len(tensor.strings) for tensor in request.feeds)
     if size > max_bytes:
         message = f"the request is {size} bytes once decoded, and the limit is {max_bytes}"
         raise SessionError(Code.RESOURCE_EXHAUSTED, message)

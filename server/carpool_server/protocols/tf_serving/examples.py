@@ -9,6 +9,7 @@ from carpool_batching import InvalidInput, Result, SessionSpec
 from carpool_batching.dtypes import STRING_DTYPES, Array
 from carpool_batching.layout import Buffer, Layout, TensorInfo
 from carpool_server.protocols.buffers import encoded_strings, strings_buffer
+from carpool_server.protocols.limits import check_decoded_size
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.protocols.tf_serving.apis import (
     CLASSIFY,
@@ -16,7 +17,6 @@ from carpool_server.protocols.tf_serving.apis import (
     REGRESS,
     REGRESS_METHOD,
 )
-from carpool_server.protocols.tf_serving.tensors import check_decoded_size
 
 
 class Examples(NamedTuple):

@@ -36,6 +36,7 @@ def grpc_endpoints(front: Front, reloader: Reloader) -> Endpoints:
     inference = _Inference(front)
     prediction = f"/{messages.PREDICTION_SERVICE.full_name}/"
     model = f"/{messages.MODEL_SERVICE.full_name}/"
+    reload = model + "HandleReloadConfigRequest"
     return Endpoints(
         hot={
             prediction + apis.PREDICT: inference.predict,
@@ -46,9 +47,10 @@ def grpc_endpoints(front: Front, reloader: Reloader) -> Endpoints:
         cold={
             prediction + apis.METADATA: partial(_metadata, front),
             model + apis.STATUS: partial(_status, front),
-            model + "HandleReloadConfigRequest": reloader.handle_request,
+            reload: reloader.handle_request,
         },
         services=[messages.PREDICTION_SERVICE, messages.MODEL_SERVICE],
+        management={reload},
     )
 
 

@@ -8,6 +8,7 @@ from carpool_batching.layout import Buffer, Layout, TensorInfo
 from carpool_server.gateway import Header
 from carpool_server.models.served import ServedVersion
 from carpool_server.protocols import wire
+from carpool_server.protocols.limits import check_names
 from carpool_server.protocols.templates import Decoded, TemplateCache
 from carpool_server.protocols.tf_serving import tensors
 from carpool_server.protocols.tf_serving.apis import PREDICT, header_for, model_spec, unnamed
@@ -31,6 +32,7 @@ class PredictDecoder:
         try:
             request: Any = wire.parse(PredictRequest, payload)
             header = header_for(PREDICT, request)
+            check_names("output filters", request.output_filter)
             limit = self._front.options.max_request_bytes
             layout, buffers = tensors.read_tensors(request.inputs, limit)
         except SessionError as error:

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from carpool_batching import Code, InvalidInput, SessionError
+from carpool_batching import InvalidInput
 from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
 from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
 from carpool_server.protocols import wire
 from carpool_server.protocols.buffers import encoded_strings, strings_buffer
+from carpool_server.protocols.limits import check_decoded_size, check_names
 from carpool_server.protocols.tf_serving.messages import TensorProto
 from carpool_server.protocols.typed_fields import read_field, write_field
 
-# About what a string costs in memory beyond its contents.
-_STRING_OVERHEAD_BYTES = 64
 _MAX_LENGTH_VARINT_BYTES = 5
 
 
@@ -64,23 +63,9 @@ def dtype_word(dtype: str) -> str:
     return data_type(dtype).removeprefix("DT_").lower()
 
 
-def check_decoded_size(layout: Layout, max_bytes: int, string_bytes: int = 0) -> None:
-    """Call it before making tensors that can be far larger than the message that gives them."""
-    size = string_bytes + sum(
-        tensor.length * (_STRING_OVERHEAD_BYTES if tensor.dtype in STRING_DTYPES else 1)
-        for tensor in layout
-    )
-    if size > max_bytes:
-        name, dtype, shape = max(layout, key=lambda tensor: tensor.length)
-        raise SessionError(
-            Code.RESOURCE_EXHAUSTED,
-            f"input {name!r} is {dtype}{list(shape)}, which makes the decoded request {size} "
-            f"bytes; the limit is {max_bytes}",
-        )
-
-
 def read_tensors(tensors: Mapping[str, Any], max_bytes: int) -> tuple[Layout, list[Buffer]]:
     """A buffer is `bytes` only if it is a tensor's one source of data, whole and unchanged."""
+    check_names("inputs", tensors)
     layout = make_layout([_describe(name, tensor) for name, tensor in tensors.items()])
     pairs = [(info, tensors[info.name]) for info in layout]
     check_decoded_size(layout, max_bytes, sum(_filled_string_bytes(*pair) for pair in pairs))

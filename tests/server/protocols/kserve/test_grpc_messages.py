@@ -85,7 +85,6 @@ class Model:
         (request("int8", "INT8", [-1, -1], [b"1"]), "negative dimension"),
         (request("int8", "int8", [1, 1], [b"1"]), "expected one of BOOL, INT8"),
         (request("float16", "FP16", [1, 1], bytes_contents=[b"12"]), "`raw_input_contents` only"),
-        (pb.ModelInferRequest(inputs=[{}] * 10_001), "more than 10000 inputs"),
         (request("bytes", "BYTES", [1, 1], [b"\5\0\0\0ab"]), "'x' is not the 1 strings"),
         (request("bytes", "BYTES", [1, 1], [b"\1\0\0\0ab"]), "'x' is not the 1 strings"),
         (request("bytes", "BYTES", [1, 2], [b"\1\0\0\0a"]), "'x' is not the 2 strings"),

@@ -60,8 +60,8 @@ def test_strings_count_as_decoded(echo):
     def empty(count):
         return to_tensor("x", np.full(count, b"", object))
 
-    assert len(echo("bytes", empty(100_000)).strings) == 100_000
-    code, text = refusal(echo, "bytes", empty(110_000))
+    assert len(echo("bytes", empty(15_000)).strings) == 15_000
+    code, text = refusal(echo, "bytes", empty(16_000))
     assert code is StatusCode.RESOURCE_EXHAUSTED
     assert "once decoded, and the limit is 1048576" in text
 

@@ -1,0 +1,33 @@
+"""Bounds on what a request may become once decoded, the same for every protocol."""
+
+from collections.abc import Sized
+
+from carpool_batching import Code, SessionError
+from carpool_batching.dtypes import STRING_DTYPES
+from carpool_batching.layout import Layout
+from carpool_protos.v1.inference_pb2 import LIMIT_NAMES_PER_REQUEST
+
+# About what a string costs in memory beyond its contents.
+STRING_OVERHEAD_BYTES = 64
+
+
+def check_names(what: str, names: Sized) -> None:
+    """Two bytes on the wire can become an object each, so call it before any is made."""
+    if len(names) > LIMIT_NAMES_PER_REQUEST:
+        message = f"the request has {len(names)} {what}; the most is {LIMIT_NAMES_PER_REQUEST}"
+        raise SessionError(Code.RESOURCE_EXHAUSTED, message)
+
+
+def check_decoded_size(layout: Layout, max_bytes: int, string_bytes: int = 0) -> None:
+    """Call it before making tensors that can be far larger than the message that gives them."""
+    size = string_bytes + sum(
+        tensor.length * (STRING_OVERHEAD_BYTES if tensor.dtype in STRING_DTYPES else 1)
+        for tensor in layout
+    )
+    if size > max_bytes:
+        name, dtype, shape = max(layout, key=lambda tensor: tensor.length)
+        raise SessionError(
+            Code.RESOURCE_EXHAUSTED,
+            f"input {name!r} is {dtype}{list(shape)}, which makes the decoded request {size} "
+            f"bytes, past the limit of {max_bytes} bytes",
+        )

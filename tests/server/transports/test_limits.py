@@ -1,0 +1,157 @@
+"""What callers may hold of the server: time, streams and memory."""
+
+import contextlib
+import gzip
+import http.client
+import socket
+from queue import SimpleQueue
+
+import grpc
+import pytest
+from grpc import StatusCode
+
+from support.scripted import (
+    HOLD,
+    OpenStream,
+    eventually,
+    first_output,
+    refusal,
+    request,
+    scripted_server,
+)
+from support.sessions import PATIENCE
+
+RUN = "/carpool.v1.Inference/Run"
+REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+SETTINGS_ACK = bytes([0, 0, 0, 4, 1, 0, 0, 0, 0])
+HALF_THE_HEADERS = bytes([0, 0, 1, 1, 0, 0, 0, 0, 1, 0x83])
+PREDICT = "/v1/models/m:predict"
+
+
+def connect(address, sent):
+    host, port = address.split(":")
+    raw = socket.create_connection((host, int(port)), PATIENCE)
+    raw.sendall(sent)
+    return raw
+
+
+def start_post(scripted, path, promised, sent):
+    head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {promised}\r\n\r\n"
+    return connect(scripted.server.http_address, head.encode() + sent)
+
+
+def post(scripted, body, **headers):
+    with contextlib.closing(http.client.HTTPConnection(scripted.server.http_address)) as line:
+        line.request("POST", PREDICT, body, headers)
+        response = line.getresponse()
+        return response.status, response.read().decode()
+
+
+def padded(value, size):
+    return f'{{"inputs": {{"x": [{value}]}}}}'.encode().ljust(size)
+
+
+def test_a_call_that_never_sends_its_message_is_ended(tmp_path, lane):
+    paths = [RUN, "/carpool.v1.Inference/ListModels", "/grpc.health.v1.Health/Watch"]
+    with scripted_server(tmp_path, lane=lane, read_timeout_s=0.2) as scripted:
+        slow_model, nothing = scripted.hold(), SimpleQueue()
+        calls = [scripted.channel.stream_stream(p)(iter(nothing.get, None)) for p in paths]
+        codes = [call.exception(PATIENCE).code() for call in calls]
+        for _ in calls:
+            nothing.put(None)
+        assert codes[0] is (StatusCode.DEADLINE_EXCEEDED if lane else StatusCode.CANCELLED)
+        assert codes[1:] == [StatusCode.CANCELLED] * 2
+        assert not lane or "read_timeout_s of 0.2" in calls[0].details()
+        scripted.script.release()
+        assert first_output(slow_model.result()) == [2 * HOLD]
+
+
+def test_streams_past_the_limit_are_refused_until_one_closes(tmp_path, lane):
+    with scripted_server(tmp_path, lane=lane, max_open_streams=1) as scripted:
+
+        def reflect():
+            return list(scripted.channel.stream_stream(REFLECTION)(iter([])))
+
+        def another():
+            with OpenStream(scripted.channel) as stream:
+                stream.half_close()
+                return stream.rest()[1]
+
+        with OpenStream(scripted.channel) as first:
+            first.send(request(1))
+            assert first.take(1) == [(0, [2])]
+            assert another() is StatusCode.UNAVAILABLE
+            code, text = refusal(reflect)
+            assert (code, "max_open_streams" in text) == (StatusCode.UNAVAILABLE, True)
+            assert first_output(scripted.stub.Run(request(1))) == [2]
+        for _ in range(2):
+            eventually(lambda: another() is StatusCode.OK)
+
+
+def test_a_compressed_message_is_stopped_while_it_inflates(tmp_path, lane):
+    with scripted_server(tmp_path, lane=lane, max_request_bytes=2**16) as scripted:
+        run = scripted.channel.unary_unary(RUN)
+        code, text = refusal(run, bytes(2**22), compression=grpc.Compression.Gzip)
+        # A grpcio that inflates it all first gives the whole size.
+        assert (code, str(2**22) in text) == (StatusCode.RESOURCE_EXHAUSTED, False)
+
+
+def test_silent_connections_are_closed_on_both_ports(tmp_path):
+    with scripted_server(tmp_path, read_timeout_s=0.2, idle_timeout_s=0.2) as scripted:
+        http_address = scripted.server.http_address
+        connections = [
+            connect(http_address, b""),
+            connect(http_address, b"GET /metrics HTTP/1.1\r\nHo"),
+            connect(http_address, b"GET /v2 HTTP/1.1\r\nHost: a\r\n\r\nGET /v2 HT"),
+            connect(scripted.address, b""),
+            connect(scripted.address, PREFACE[:10]),
+        ]
+        for raw in connections:
+            with raw, contextlib.suppress(ConnectionResetError):
+                while raw.recv(4096):  # It times out if the connection stays open.
+                    pass
+
+
+@pytest.mark.parametrize("more", [b"", HALF_THE_HEADERS], ids=["no call", "half the headers"])
+def test_an_idle_grpc_connection_is_sent_away(tmp_path, more):
+    with (
+        scripted_server(tmp_path, idle_timeout_s=0.2) as scripted,
+        connect(scripted.address, PREFACE) as raw,
+    ):
+        heard = raw.recv(4096)
+        raw.sendall(SETTINGS_ACK + more)
+        while b"connection idle" not in heard:
+            chunk = raw.recv(4096)
+            assert chunk
+            heard += chunk
+
+
+def test_a_body_that_never_ends_is_refused(tmp_path):
+    with scripted_server(tmp_path, read_timeout_s=0.1) as scripted:
+        for path, status in [(PREDICT, 504), ("/v2/models/m/infer", 503)]:
+            with start_post(scripted, path, 100, b"{") as raw:
+                response = http.client.HTTPResponse(raw)
+                response.begin()
+                assert (response.status, b"read_timeout_s" in response.read()) == (status, True)
+
+
+def test_bodies_in_flight_are_bounded_as_they_arrive_and_as_inflated(tmp_path):
+    limits = {"max_request_bytes": 100_000, "max_http_bytes_in_flight": 150_000}
+    large, zipped = padded(1, 90_000), {"Content-Encoding": "gzip"}
+    with scripted_server(tmp_path, **limits) as scripted:
+        with start_post(scripted, PREDICT, 100_000, b"{"):
+            assert post(scripted, large)[0] == 200
+        scripted.hold()
+        with start_post(scripted, PREDICT, len(large), large):
+            scripted.wait_until_queued(1)
+            for status, text in (
+                post(scripted, large),
+                post(scripted, gzip.compress(large), **zipped),
+            ):
+                assert (status, "max_http_bytes_in_flight" in text) == (503, True)
+        scripted.wait_until_queued(0)
+        scripted.script.release()
+        assert [post(scripted, large)[0] for _ in range(3)] == [200] * 3
+        status, text = post(scripted, iter([large, large]))
+        assert (status, "limit of 100000 bytes" in text) == (429, True)

@@ -1,0 +1,200 @@
+"""Bearer tokens, on every method and route that is registered."""
+
+import base64
+import contextlib
+import http.client
+import logging
+import re
+import socket
+
+import grpc
+import pytest
+from grpc import StatusCode
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+from carpool_protos.credentials import CredentialsError
+from carpool_server import access
+from carpool_server.access import TokenFile
+from carpool_server.transports.calls import Endpoints
+from support.scripted import eventually, scripted_server
+
+CALLER, MANAGER = "caller-secret", "manager-secret"
+KSERVE = "/inference.GRPCInferenceService/"
+OPEN = {
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    KSERVE + "ServerLive",
+    KSERVE + "ServerReady",
+    "GET /v2/health/live",
+    "GET /v2/health/ready",
+}
+MANAGEMENT = {
+    KSERVE + "RepositoryModelLoad",
+    KSERVE + "RepositoryModelUnload",
+    "/tensorflow.serving.ModelService/HandleReloadConfigRequest",
+    "POST /v2/repository/models/1/load",
+    "POST /v2/repository/models/1/unload",
+}
+
+
+@contextlib.contextmanager
+def guarded(folder, keys=("tokens_file", "management_tokens_file"), **options):
+    (folder / "tokens_file").write_text(f"another\n{CALLER}\n")
+    (folder / "management_tokens_file").write_text(MANAGER)
+    auth = {key: folder / key for key in keys}
+    with scripted_server(folder, auth=auth, model_management=True, **options) as scripted:
+        yield scripted
+
+
+def ask_grpc(scripted, path, authorization):
+    metadata = [("authorization", authorization)] if authorization else None
+    call = scripted.channel.stream_stream(path)(iter([b""]), timeout=30, metadata=metadata)
+    try:
+        next(call, None)
+    except grpc.RpcError as error:
+        return {StatusCode.UNAUTHENTICATED: 401, StatusCode.PERMISSION_DENIED: 403}.get(
+            error.code()
+        )
+    finally:
+        call.cancel()
+
+
+def ask_http(scripted, method, path, authorization):
+    with contextlib.closing(http.client.HTTPConnection(scripted.server.http_address)) as line:
+        line.request(
+            method, path, headers={"Authorization": authorization} if authorization else {}
+        )
+        return line.getresponse()
+
+
+class WithToken(grpc.StreamStreamClientInterceptor):
+    def intercept_stream_stream(self, proceed, details, messages):
+        return proceed(
+            details._replace(metadata=[("authorization", f"Bearer {MANAGER}")]), messages
+        )
+
+
+def every_method(scripted, endpoints):
+    """Those with a handler, and those that reflection tells of."""
+    channel = grpc.intercept_channel(scripted.channel, WithToken())
+    database = ProtoReflectionDescriptorDatabase(channel)
+    told = {
+        f"/{file.package}.{service.name}/{method.name}"
+        for file in map(database.FindFileContainingSymbol, database.get_services())
+        for service in file.service
+        for method in service.method
+    }
+    return {*told, *endpoints.hot, *endpoints.streams, *endpoints.cold, "/no.Such/Method"}
+
+
+def refusals(scripted, authorization):
+    """By method and route: 401, 403, or None for what got through."""
+    endpoints = Endpoints.union(scripted.server.endpoints())
+    found = {p: ask_grpc(scripted, p, authorization) for p in every_method(scripted, endpoints)}
+    routes = [(r.method.replace("*", "POST"), re.sub("{.*?}", "1", r.path)) for r in endpoints.http]
+    for method, path in [*routes, ("GET", "/no/such/route")]:
+        status = ask_http(scripted, method, path, authorization).status
+        found[f"{method} {path}"] = status if status in (401, 403) else None
+    assert len(found) > 50
+    assert "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" in found
+    return found
+
+
+def test_only_health_answers_without_a_token_and_only_managers_manage(tmp_path, lane, caplog):
+    caplog.set_level(logging.DEBUG)
+    with guarded(tmp_path, lane=lane) as scripted:
+        for wrong in ("", CALLER, f"Bearer {CALLER[:-1]}", "Bearer "):
+            found = refusals(scripted, wrong.strip())
+            assert {name for name, status in found.items() if status != 401} == OPEN
+            assert {found[name] for name in OPEN} == {None}
+        found = refusals(scripted, f"bearer {CALLER}")
+        assert {name: s for name, s in found.items() if s} == dict.fromkeys(MANAGEMENT, 403)
+        assert not any(refusals(scripted, f"Bearer {MANAGER}").values())
+    assert "secret" not in caplog.text
+
+
+def test_a_management_token_alone_guards_management_alone(tmp_path):
+    with guarded(tmp_path, ["management_tokens_file"]) as scripted:
+        found = refusals(scripted, "")
+        assert {name: s for name, s in found.items() if s} == dict.fromkeys(MANAGEMENT, 401)
+
+
+def test_with_no_management_tokens_nobody_manages(tmp_path):
+    with guarded(tmp_path, ["tokens_file"]) as scripted:
+        assert ask_grpc(scripted, KSERVE + "RepositoryModelUnload", f"Bearer {CALLER}") == 403
+
+
+def test_http_details(tmp_path, caplog):
+    password = "Basic " + base64.b64encode(f"anyone:{CALLER}".encode()).decode()
+    with guarded(tmp_path) as scripted:
+        challenge = ask_http(scripted, "GET", "/", "").getheader("WWW-Authenticate")
+        assert challenge == 'Bearer realm="Carpool", Basic realm="Carpool"'
+        assert ask_http(scripted, "GET", "/status.json", password).status == 200
+        assert ask_http(scripted, "POST", "/v2/repository/index", password).status == 401
+        for odd in ("Basic !", "Basic /w==", "Basic \xe9", "Bearer \xe9"):
+            assert ask_http(scripted, "GET", "/metrics", odd).status == 401
+        for path in (
+            "/v2/health/live/../../../metrics",
+            "/v2/health/live/x",
+            "/metrics?/v2/health",
+        ):
+            assert ask_http(scripted, "GET", path, "").status == 401
+        unload = "/v2/repository/models/m/unlo%61d"
+        assert ask_http(scripted, "POST", unload, f"Bearer {CALLER}").status == 403
+        # What curl sends for `Bearer $(cat FILE)` if the file has Windows line ends.
+        host, port = scripted.server.http_address.split(":")
+        with socket.create_connection((host, int(port))) as raw:
+            raw.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {CALLER}\r\r\n\r\n".encode())
+            assert b" 400 " in raw.recv(100)
+    assert "secret" not in caplog.text
+
+
+def test_a_running_server_follows_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "_REREAD_SECONDS", 0.01)
+    with guarded(tmp_path) as scripted:
+        (tmp_path / "tokens_file").write_text("fresh")
+        eventually(lambda: ask_http(scripted, "GET", "/v2", "Bearer fresh").status == 200)
+        assert ask_grpc(scripted, "/carpool.v1.Inference/Run", f"Bearer {CALLER}") == 401
+
+
+def test_a_broken_file_changes_nothing_and_an_emptied_one_revokes(tmp_path, caplog):
+    file = tmp_path / "tokens"
+    file.write_text("old")
+    tokens = TokenFile(file)
+    file.write_text("two secret words")
+    tokens.reread()
+    tokens.reread()
+    assert ("old" in tokens, len(caplog.records), "secret" in caplog.text) == (True, 1, False)
+    file.write_text("")
+    tokens.reread()
+    assert "old" not in tokens
+
+
+@pytest.mark.parametrize(
+    "content", ["a\nb=", "\ufeffa\r\nb=\r\n", "a\rb=\r", "# For the shop\n\n a\t\nb=\u00a0\n\n"]
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (tmp_path / "tokens").write_bytes(content.encode())
+    tokens = TokenFile(tmp_path / "tokens")
+    assert [t for t in ("a", "b=", "b", "", "#", "# For the shop") if t in tokens] == ["a", "b="]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"\n# none\n", "has no tokens"),
+        (b"a\nBearer secret", "line 2: expected a token .* with no spaces"),
+        ("secret".encode("utf-16"), "is not UTF-8"),
+        (b"a\n" * 2**20, "larger than 1 MiB"),
+        (None, "cannot be read: No such file"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_file_is_named_and_not_quoted(tmp_path, content, words):
+    if content:
+        (tmp_path / "tokens").write_bytes(content)
+    with pytest.raises(CredentialsError, match=f"tokens.*{words}") as raised:
+        TokenFile(tmp_path / "tokens")
+    assert "secret" not in str(raised.value)

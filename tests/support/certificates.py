@@ -1,0 +1,39 @@
+"""Certificate authorities that last for one test."""
+
+import datetime
+import ipaddress
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+_PEM = serialization.Encoding.PEM
+
+
+class Authority:
+    """Its own certificate is the file `cert`."""
+
+    def __init__(self, folder, name="authority"):
+        self._folder, self._name = folder, name
+        self._key = ec.generate_private_key(ec.SECP256R1())
+        self.cert = self._sign(name, self._key, x509.BasicConstraints(ca=True, path_length=None))
+
+    def issue(self, name, passphrase=None):
+        """The files of a certificate for 127.0.0.1 and `name`, and of its key."""
+        key, key_file = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
+        locked = passphrase and serialization.BestAvailableEncryption(passphrase)
+        form = serialization.PrivateFormat.PKCS8
+        key_file.write_bytes(key.private_bytes(_PEM, form, locked or serialization.NoEncryption()))
+        names = [x509.DNSName(name), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+        return self._sign(name, key, x509.SubjectAlternativeName(names)), key_file
+
+    def _sign(self, name, key, extension):
+        now, hour = datetime.datetime.now(datetime.UTC), datetime.timedelta(hours=1)
+        issuer, subject = (x509.Name.from_rfc4514_string(f"CN={n}") for n in (self._name, name))
+        builder = x509.CertificateBuilder(
+            issuer, subject, key.public_key(), x509.random_serial_number(), now - hour, now + hour
+        )
+        signed = builder.add_extension(extension, critical=False).sign(self._key, hashes.SHA256())
+        file = self._folder / f"{name}.crt"
+        file.write_bytes(signed.public_bytes(_PEM))
+        return file
