@@ -10,6 +10,7 @@ class Code(enum.Enum):
     """Why a request failed. Names and values are those of gRPC's status codes."""
 
     CANCELLED = 1
+    UNKNOWN = 2
     INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
     NOT_FOUND = 5

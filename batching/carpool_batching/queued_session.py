@@ -15,6 +15,7 @@ from carpool_batching.runner import Runner
 from carpool_batching.scheduled import ScheduledSession
 from carpool_batching.scheduler import Scheduler
 from carpool_batching.session import DEFAULT_OPTIONS, RunOptions, Session
+from carpool_batching.spec import SessionSpec
 from carpool_batching.task import Plan, Task
 from carpool_batching.tenant import Tenant
 
@@ -66,33 +67,11 @@ class QueuedSession(ScheduledSession):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Plan:
-        if isinstance(fetches, str):
-            raise InvalidInput(f"fetches must be a list of names, such as [{fetches!r}]")
-        if len(set(fetches or ())) < len(fetches or ()):
-            raise InvalidInput(f"an output is asked for twice in {list(fetches or ())}")
-        rows = 1
-        if self.spec is not None:
-            self.spec.check_feeds(layout)
-            fetches = self.spec.resolve_fetches(fetches)
-            inputs = self.spec.inputs
-            layout = tuple(tensor._replace(dtype=inputs[tensor.name].dtype) for tensor in layout)
-            rows = next((t.shape[0] for t in layout if t.shape and inputs[t.name].has_rows), 1)
+        plan = checked_plan(self.spec, layout, fetches, targets, options)
         pool = self.scheduler.pool(options.pool or self._pool).name
-        signature = f"{Signature((t.name for t in layout), fetches or ())}, unbatched"
-        return Plan(
-            layout=layout,
-            fetches=tuple(fetches or ()),
-            targets=tuple(targets),
-            pool=pool,
-            parameters=dict(options.parameters),
-            options=self._unbatched,
-            signature=signature,
-            key=repr((signature, pool)),
-            rows=rows,
-            width=max(1, sum(tensor.size for tensor in layout) // (rows or 1)),
-            nbytes=sum(tensor.length for tensor in layout if tensor.dtype not in STRING_DTYPES),
-            strings=tuple(i for i, tensor in enumerate(layout) if tensor.dtype in STRING_DTYPES),
-        )
+        signature = f"{Signature((t.name for t in layout), plan.fetches)}, unbatched"
+        key = repr((signature, pool))
+        return replace(plan, pool=pool, options=self._unbatched, signature=signature, key=key)
 
     def enqueue(self, task: Task) -> None:
         if task.plan.strings:
@@ -117,6 +96,38 @@ class QueuedSession(ScheduledSession):
     def longest_run_seconds(self) -> float:
         """For how long the oldest call that is still inside the wrapped session has been there."""
         return self._runner.longest_call_seconds()
+
+
+def checked_plan(
+    spec: SessionSpec | None,
+    layout: Layout,
+    fetches: Sequence[str] | None,
+    targets: Sequence[str],
+    options: RunOptions,
+) -> Plan:
+    """Checks a request, and works out the part of its plan that is the same in any session."""
+    if isinstance(fetches, str):
+        raise InvalidInput(f"fetches must be a list of names, such as [{fetches!r}]")
+    if len(set(fetches or ())) < len(fetches or ()):
+        raise InvalidInput(f"an output is asked for twice in {list(fetches or ())}")
+    rows = 1
+    if spec is not None:
+        spec.check_feeds(layout)
+        fetches = spec.resolve_fetches(fetches)
+        inputs = spec.inputs
+        layout = tuple(tensor._replace(dtype=inputs[tensor.name].dtype) for tensor in layout)
+        rows = next((t.shape[0] for t in layout if t.shape and inputs[t.name].has_rows), 1)
+    return Plan(
+        layout=layout,
+        fetches=tuple(fetches or ()),
+        targets=tuple(targets),
+        pool=options.pool or "",
+        parameters=dict(options.parameters),
+        rows=rows,
+        width=max(1, sum(tensor.size for tensor in layout) // (rows or 1)),
+        nbytes=sum(tensor.length for tensor in layout if tensor.dtype not in STRING_DTYPES),
+        strings=tuple(i for i, tensor in enumerate(layout) if tensor.dtype in STRING_DTYPES),
+    )
 
 
 def settle_strings(task: Task) -> None:

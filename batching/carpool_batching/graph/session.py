@@ -3,16 +3,16 @@
 import logging
 import threading
 from collections.abc import Sequence
+from dataclasses import fields, replace
 
-from carpool_batching.dtypes import STRING_DTYPES
-from carpool_batching.errors import InvalidInput, SessionClosed, SessionError
+from carpool_batching.errors import SessionClosed, SessionError
 from carpool_batching.graph.definition import Graph
 from carpool_batching.graph.instance import GraphPlan, Instance
 from carpool_batching.graph.run import Run
 from carpool_batching.layout import Layout
 from carpool_batching.observer import Drop, GuardedObserver, Observer, RunReport
 from carpool_batching.options import BatchingOptions
-from carpool_batching.queued_session import DEFAULT_BATCHING, settle_strings
+from carpool_batching.queued_session import DEFAULT_BATCHING, checked_plan, settle_strings
 from carpool_batching.result import CloseReason
 from carpool_batching.scheduled import ScheduledSession
 from carpool_batching.scheduler import Scheduler
@@ -61,27 +61,11 @@ class GraphSession(ScheduledSession):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Plan:
-        if isinstance(fetches, str):
-            raise InvalidInput(f"fetches must be a list of names, such as [{fetches!r}]")
-        if len(set(fetches or ())) < len(fetches or ()):
-            raise InvalidInput(f"an output is asked for twice in {list(fetches or ())}")
-        inputs = self.spec.inputs
-        self.spec.check_feeds(layout)
-        fetches = self.spec.resolve_fetches(fetches)
-        layout = tuple(tensor._replace(dtype=inputs[tensor.name].dtype) for tensor in layout)
-        return GraphPlan(
-            program=self._instance.program(fetches, targets),
-            layout=layout,
-            fetches=fetches,
-            targets=tuple(targets),
-            pool=options.pool or "",
-            parameters=dict(options.parameters),
-            options=self._options,
-            key=repr((options.pool, sorted(options.parameters.items()))),
-            rows=next((t.shape[0] for t in layout if t.shape and inputs[t.name].has_rows), 1),
-            nbytes=sum(tensor.length for tensor in layout if tensor.dtype not in STRING_DTYPES),
-            strings=tuple(i for i, tensor in enumerate(layout) if tensor.dtype in STRING_DTYPES),
-        )
+        plan = checked_plan(self.spec, layout, fetches, targets, options)
+        key = repr((options.pool, sorted(options.parameters.items())))
+        plan = replace(plan, options=self._options, key=key)
+        known = {field.name: getattr(plan, field.name) for field in fields(plan)}
+        return GraphPlan(program=self._instance.program(plan.fetches, targets), **known)
 
     def enqueue(self, task: Task) -> None:
         if task.plan.strings:

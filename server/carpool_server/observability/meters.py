@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 from itertools import pairwise
 
 from carpool_batching import CloseReason, Code, Drop, Observer, RunReport
@@ -55,6 +56,7 @@ class VersionMeters(Observer):
         self.queue_seconds = Histogram(SECONDS_BOUNDS)
         self.compute_seconds = Histogram(SECONDS_BOUNDS)
         self.batch_size = Histogram(ROWS_BOUNDS)
+        self.run_listeners: list[Callable[[RunReport], None]] = []
         self._lock = threading.Lock()  # Guards writes to the rest.
         self.batches: Counter[CloseReason] = Counter()
         self.drops: Counter[Drop] = Counter()
@@ -71,6 +73,8 @@ class VersionMeters(Observer):
             self.elements += report.elements
             self.padding_elements += report.padding_elements
             self.padding_rows += report.padding_rows
+        for listener in self.run_listeners:
+            listener(report)
         self.tidy()
 
     def on_drop(self, reason: Drop) -> None:

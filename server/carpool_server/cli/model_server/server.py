@@ -13,7 +13,7 @@ from typing import Self
 from aiohttp import web
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from carpool_batching import RunReport, SessionError
+from carpool_batching import SessionError
 from carpool_server.backends import LoadError
 from carpool_server.cli.model_server.batching import with_version_file
 from carpool_server.cli.model_server.files import read_model_config
@@ -143,7 +143,7 @@ class ModelServer(Server):
         if version.settings.warmup.enabled and (folder / WARMUP_FILE).exists():
             self._warm_up(version, folder)
         if self._tf_metrics:
-            _also_report_runs(version, self._tf_metrics)
+            version.meters.run_listeners.append(self._tf_metrics.on_run)
 
     def _warm_up(self, version: ServedVersion, folder: Path) -> None:
         repeats = max(1, self._flags.num_request_iterations_for_warmup)
@@ -157,17 +157,6 @@ class ModelServer(Server):
         finally:
             if self._tf_metrics:
                 self._tf_metrics.warmed_up(str(folder), status, time.monotonic() - started)
-
-
-def _also_report_runs(version: ServedVersion, metrics: TfMetrics) -> None:
-    """A version has one observer, its meters, so they pass on what they hear."""
-    count = version.meters.on_run
-
-    def on_run(report: RunReport) -> None:
-        count(report)
-        metrics.on_run(report)
-
-    version.meters.on_run = on_run  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -4,8 +4,6 @@ Clients match on a few of its phrases, such as "Servable not found", so those co
 """
 
 import contextlib
-import enum
-from typing import cast
 
 from carpool_batching import Code, InvalidInput, SessionError, SessionSpec
 from carpool_server.backends import DEFAULT_SIGNATURE
@@ -22,9 +20,6 @@ from carpool_server.protocols.tf_serving.apis import MULTI_INFERENCE, PREDICT
 from carpool_server.protocols.tf_serving.tensors import dtype_word
 
 _MAX_MESSAGE_BYTES = 1024
-
-# A status of gRPC's that no session gives. A transport needs only its value.
-UNKNOWN = cast(Code, enum.Enum("Code", {"UNKNOWN": 2}).UNKNOWN)  # type: ignore[attr-defined]
 
 _HTTP_STATUSES = {
     Code.INVALID_ARGUMENT: 400,

@@ -12,7 +12,6 @@ from carpool_server.models.registry import Registry
 from carpool_server.models.sources import Source, SourceError
 from carpool_server.protocols import wire
 from carpool_server.protocols.tf_serving import messages
-from carpool_server.protocols.tf_serving.errors import UNKNOWN
 from carpool_server.settings import ConfiguredModel, Layer, ServerSettings, SettingsError
 
 _PLATFORM = "tensorflow"
@@ -106,7 +105,9 @@ class Reloader:
     def check_available(self, models: Mapping[str, ConfiguredModel]) -> None:
         for name, model in models.items():
             if reason := why_unavailable(self._registry, name):
-                raise SessionError(UNKNOWN, f"model {name!r} did not become available: {reason}")
+                raise SessionError(
+                    Code.UNKNOWN, f"model {name!r} did not become available: {reason}"
+                )
             for label, number in model.versions.labels.items():
                 is_served = number in self._registry.entries[name].versions
                 if not is_served and not self._allow_unavailable_labels:
