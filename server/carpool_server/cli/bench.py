@@ -43,6 +43,12 @@ def bench(
         int, flag("--max-requests", "N", "The most requests that one step measures.")
     ] = _MOST_LOAD,
     processes: Annotated[int, flag("--processes", "N", "How many generate the load.")] = 1,
+    tls: options.UseTls = False,
+    server_ca: options.ServerCa = None,
+    server_name: options.ServerName = None,
+    client_cert: options.ClientCert = None,
+    client_key: options.ClientKey = None,
+    token_file: options.TokenFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Load-test a served model, and show its throughput and latency.
@@ -67,7 +73,11 @@ def bench(
             within("--length", length, 1, options.MAX_LENGTH)
         loads = _loads(concurrency, rate)
         steps = [Step(*load, seconds / len(loads), max_requests) for load in loads]
-        target = find_target(Connection(server), model, model_version, signature, fetches)
+        retries = 0  # They would hide errors.
+        connection = Connection.of_flags(
+            server, retries, tls, server_ca, server_name, client_cert, client_key, token_file
+        )
+        target = find_target(connection, model, model_version, signature, fetches)
         workload = prepare(target, file, whole_requests, length, timeout)
         results: list[tuple[Step, Tally]] = []
         for step, tally in sweep(workload, steps, processes):

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import grpc
 
 from carpool_batching import InvalidInput, SessionSpec
-from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound
+from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound, Tls
+from carpool_protos.credentials import read_tokens
 from carpool_server.cli.errors import UserError, did_you_mean
 from carpool_server.cli.terminal import listed
 
@@ -23,13 +25,35 @@ class Connection:
     """How to reach the server. Every client of the command line comes from `open`."""
 
     address: str
+    retries: int
+    tls: Tls | None = None
+    token: str | None = field(default=None, repr=False)
 
-    def open(self, kind: type[AnyClient], retries: int = 0) -> AnyClient:
-        """Retries are off unless asked for, as they would hide errors from a benchmark."""
+    @classmethod
+    def of_flags(
+        cls,
+        address: str,
+        retries: int,
+        use_tls: bool,
+        ca: Path | None,
+        server_name: str | None,
+        cert: Path | None,
+        key: Path | None,
+        token_file: Path | None,
+    ) -> Self:
+        tokens = read_tokens(token_file) if token_file else []
+        if token_file and not tokens:
+            raise UserError(f"{token_file}: has no token")
+        tls = Tls(ca=ca, cert=cert, key=key, server_name=server_name)
+        return cls(
+            address, retries, tls if use_tls or tls != Tls() else None, next(iter(tokens), None)
+        )
+
+    def open(self, kind: type[AnyClient]) -> AnyClient:
         matches = [_ADDRESS.fullmatch(each.strip()) for each in self.address.split(",")]
         if not all(match and int(match[1] or 0) <= 65535 for match in matches):
             raise UserError(f"--server is {self.address!r}; give HOST:PORT, as in localhost:8500")
-        return kind(self.address, retries=retries)
+        return kind(self.address, tls=self.tls, token=self.token, retries=self.retries)
 
 
 @dataclass(frozen=True)
@@ -75,11 +99,12 @@ def find_target(
 
 
 def _describe(connection: Connection, model: str, version: str | None) -> ModelInfo:
-    with connection.open(Client) as client:
+    # One round of retries, since one of several addresses may be down.
+    with replace(connection, retries=1).open(Client) as client:
         try:
             known = client.list_models(ANSWER_SECONDS)
         except CarpoolError as error:
-            raise UserError(_why_unreachable(connection.address, error)) from None
+            raise UserError(_why_unreachable(connection, error)) from None
         try:
             return client.describe(model, version, ANSWER_SECONDS)
         except CarpoolError as error:
@@ -89,11 +114,21 @@ def _describe(connection: Connection, model: str, version: str | None) -> ModelI
             raise UserError(f"there is no model {model!r} with version {version!r}") from None
 
 
-def _why_unreachable(address: str, error: CarpoolError) -> str:
+def _why_unreachable(connection: Connection, error: CarpoolError) -> str:
+    address = connection.address
+    if error.code is grpc.StatusCode.UNAUTHENTICATED:
+        return f"the server at {address} refused: {error.message}; check --token-file"
     if error.code is grpc.StatusCode.UNIMPLEMENTED:
         return f"the server at {address} is not Carpool; check --server"
     if error.code not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
         return f"the server at {address} answered {error}"
+    if connection.tls and "refused" not in error.message:
+        return (
+            f"TLS to {address} failed ({error.message.partition('last error: ')[2] or error}); "
+            "check that the server has TLS, and --server-ca, --server-name and --client-cert"
+        )
+    if "Socket closed" in error.message or "reset by peer" in error.message:
+        return f"the server at {address} closed the connection; if it has TLS, give --tls"
     cause = "it is an HTTP port" if "http1" in error.message else error.message.rpartition(": ")[2]
     return (
         f"no gRPC server answers at {address} ({cause}); start one with `carpool serve`, or give "

@@ -44,9 +44,12 @@ def user_mistakes() -> Iterator[None]:
 
 def _is_the_servers(error: Exception) -> bool:
     """These are imported late, since a command that only calls a server has no use for them."""
+    from carpool_protos.credentials import CredentialsError
     from carpool_server.backends import LoadError
     from carpool_server.models.sources import SourceError
     from carpool_server.settings import SettingsError
     from carpool_server.transports.errors import ListenError
 
-    return isinstance(error, ListenError | LoadError | SettingsError | SourceError)
+    return isinstance(
+        error, CredentialsError | ListenError | LoadError | SettingsError | SourceError
+    )

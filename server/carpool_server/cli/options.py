@@ -62,7 +62,21 @@ WholeRequests = Annotated[
 ]
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="The name of a served model.")]
-ServerAddress = Annotated[str, flag("--server", "ADDRESS", "The server's gRPC HOST:PORT.")]
+ServerAddress = Annotated[
+    str, flag("--server", "ADDRESS", "The server's gRPC HOST:PORT, or several with commas between.")
+]
+UseTls = Annotated[
+    bool, flag("--tls", None, "Connect with TLS, as each of the next four flags also does.")
+]
+ServerCa = Annotated[
+    Path | None, flag("--server-ca", "FILE", "Trust these authorities, not the public ones.")
+]
+ServerName = Annotated[
+    str | None, flag("--server-name", "NAME", "The name in its certificate, if not its host's.")
+]
+ClientCert = Annotated[Path | None, flag("--client-cert", "FILE", "A certificate, for mutual TLS.")]
+ClientKey = Annotated[Path | None, flag("--client-key", "FILE", "That certificate's private key.")]
+TokenFile = Annotated[Path | None, flag("--token-file", "FILE", "Send this file's first token.")]
 ModelVersion = Annotated[
     str | None, flag("--model-version", "VERSION", "A number or a label, if not the newest.")
 ]

@@ -32,6 +32,15 @@ def run(
     timeout: Annotated[
         float | None, flag("--timeout", "S", "A row fails if it takes more seconds than this.")
     ] = None,
+    retries: Annotated[
+        int, flag("--retries", "N", "Rounds of retries if unavailable; with 0, no row runs twice.")
+    ] = 6,
+    tls: options.UseTls = False,
+    server_ca: options.ServerCa = None,
+    server_name: options.ServerName = None,
+    client_cert: options.ClientCert = None,
+    client_key: options.ClientKey = None,
+    token_file: options.TokenFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Send a file of rows through a served model.
@@ -50,9 +59,13 @@ def run(
 
     with user_mistakes():
         within("--num-parallel-calls", num_parallel_calls, 1, _MOST_IN_FLIGHT)
+        within("--retries", retries, 0, 100)
         if timeout is not None:
             within("--timeout", timeout, 0.001, options.MAX_SECONDS)
-        target = find_target(Connection(server), model, model_version, signature, fetches)
+        connection = Connection.of_flags(
+            server, retries, tls, server_ca, server_name, client_cert, client_key, token_file
+        )
+        target = find_target(connection, model, model_version, signature, fetches)
         job = Job(target, source, output, whole_requests, num_parallel_calls, timeout)
         job.run()
     if as_json:

@@ -10,8 +10,6 @@ from carpool_server.cli.connecting import ANSWER_SECONDS, Target
 from carpool_server.cli.errors import UserError
 from carpool_server.cli.files.form import Row
 
-RETRIES = 6
-
 
 class Outcome(NamedTuple):
     outputs: Outputs | str
@@ -36,7 +34,10 @@ def send_rows(
         try:
             try:
                 return next(answers, None)
-            except Unavailable:
+            except Unavailable as error:
+                if not target.connection.retries:
+                    _check_still_served(client, target)
+                    return error.message
                 return _try_alone(client, target, unanswered[0], timeout)
         except NotFound:
             raise
@@ -44,7 +45,7 @@ def send_rows(
             return error.message
 
     try:
-        with target.connection.open(Client, RETRIES) as client:
+        with target.connection.open(Client) as client:
             # Unlike a generator, the built-in map goes on after `request` has raised.
             requests, how = map(request, rows), {"timeout": timeout, **target.choices}
             with client.map(target.model, requests, num_parallel_calls=in_flight, **how) as answers:
@@ -60,11 +61,15 @@ def _try_alone(client: Client, target: Target, row: Row, timeout: float | None) 
     try:
         return client.run(target.model, row.feeds, timeout=timeout, **target.choices)
     except Unavailable:
-        try:
-            client.describe(target.model, target.version, ANSWER_SECONDS)
-        except CarpoolError as error:
-            raise _lost(target, error) from None
+        _check_still_served(client, target)
         raise
+
+
+def _check_still_served(client: Client, target: Target) -> None:
+    try:
+        client.describe(target.model, target.version, ANSWER_SECONDS)
+    except CarpoolError as error:
+        raise _lost(target, error) from None
 
 
 def _lost(target: Target, error: CarpoolError) -> UserError:

@@ -1,5 +1,6 @@
 """`carpool serve`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from carpool_server.cli import options
@@ -31,6 +32,21 @@ def serve(
             "Wait this long for a batch to fill, in place of learning when waiting pays.",
         ),
     ] = None,
+    tls_cert: Annotated[
+        Path | None, flag("--tls-cert", "FILE", "A certificate, for TLS on both ports.")
+    ] = None,
+    tls_key: Annotated[Path | None, flag("--tls-key", "FILE", "Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None,
+        flag("--tls-client-ca", "FILE", "Demand client certificates from these authorities."),
+    ] = None,
+    tokens_file: Annotated[
+        Path | None, flag("--tokens-file", "FILE", "Demand one of these bearer tokens.")
+    ] = None,
+    management_tokens_file: Annotated[
+        Path | None,
+        flag("--management-tokens-file", "FILE", "The tokens that may load and unload models."),
+    ] = None,
     log_format: LogFormat = None,
     log_level: LogLevel = None,
 ) -> None:
@@ -49,8 +65,12 @@ def serve(
 
     with user_mistakes():
         log = {"log_format": log_format, "log_level": log_level}
+        security = {
+            "tls": {"cert": tls_cert, "key": tls_key, "client_ca": tls_client_ca},
+            "auth": {"tokens_file": tokens_file, "management_tokens_file": management_tokens_file},
+        }
         settings = read_server_settings(
-            config, {"host": host, "port": port, "http_port": http_port, **log}
+            config, {"host": host, "port": port, "http_port": http_port, **log, **security}
         )
         flags = {
             "batching": {"max_batch_size": max_batch_size, "batch_timeout_ms": batch_timeout_ms}

@@ -12,7 +12,6 @@ import threading
 import numpy as np
 import pytest
 
-from carpool_server.cli import sending
 from support.command_line import carpool, mistake
 from support.scripted import HOLD, scripted_server
 from support.servers import carpool_command
@@ -76,9 +75,8 @@ def test_no_room_for_the_output(held, work, monkeypatch):
     assert_untouched(work)
 
 
-def test_a_server_that_goes_away(held, work, monkeypatch):
-    monkeypatch.setattr(sending, "RETRIES", 0)
-
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_server_that_goes_away(held, work, retries):
     def stop():
         held.script.wait_until_held()
         stopping = held.start_stopping()
@@ -87,7 +85,7 @@ def test_a_server_that_goes_away(held, work, monkeypatch):
 
     stopper = threading.Thread(target=stop)
     stopper.start()
-    result = carpool(*arguments(held, work, [1, HOLD, *range(500)]))
+    result = carpool(*arguments(held, work, [1, HOLD, *range(500)]), "--retries", retries)
     stopper.join()
     assert "stopped answering, so nothing was written" in mistake(result)
     assert_untouched(work)

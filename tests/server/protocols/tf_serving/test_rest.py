@@ -134,7 +134,7 @@ def test_status_metadata_and_the_list(server):
         ("pair:predict", {"inputs": {"a": [[1, 2]]}}, 400, "input 'b' (bytes[?]) is missing"),
         ("pair:predict", {"inputs": {"a": [[13, 0]], "b": [""]}}, 500, "unlucky"),
         ("complex64:predict", {"inputs": [1]}, 501, "JSON cannot hold input 'x'"),
-        ("int64:predict", {"inputs": [0] * (2**17 + 1)}, 429, "the limit is 1048576"),
+        ("int64:predict", {"inputs": [0] * (2**17 + 1)}, 429, "the limit of 1048576"),
         ("regressor:regress", {}, 400, "needs 'examples'"),
         ("regressor:regress", {"examples": []}, 400, "Input is empty"),
         ("regressor:regress", {"examples": [1]}, 400, "example 0 is a number"),
