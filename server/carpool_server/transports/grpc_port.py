@@ -85,7 +85,6 @@ class GrpcPort:
 
     def stop(self, grace_seconds: float) -> None:
         """Takes no new calls, and waits for those in progress, up to the grace."""
-        self.health.enter_graceful_shutdown()
         stopped = self._server.stop(grace_seconds)
         # Again and again, for a stream that was on its way in at the first time.
         while True:

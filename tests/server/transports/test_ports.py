@@ -53,7 +53,7 @@ def test_health_follows_loading_and_draining(tmp_path, lane):
         assert next(watch).status == STATES.NOT_SERVING
         stopping.join(PATIENCE)  # Less than the grace: a watcher is no call to wait for.
         assert not stopping.is_alive()
-        assert watch.code() in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
+        assert refusal(next, watch)[0] in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
 
 
 def test_reflection_describes_every_service_that_it_lists(scripted):
