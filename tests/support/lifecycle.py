@@ -91,7 +91,7 @@ def driven(*paths, config=None, hold=(), wait=True, version_settings=None, **set
     hooks = LoadHooks(version_settings or LoadHooks().version_settings, gates)
     sources = parse_sources(map(str, paths), settings)
     running = Driven(Server(sources, settings, hooks=hooks, config_file=config), gates)
-    with running.server as server, Client(server.grpc_address) as running.client:
+    with running.server as server, Client(server.grpc_address, retries=0) as running.client:
         try:
             assert not wait or server.registry.started.wait(PATIENCE)
             yield running

@@ -98,6 +98,6 @@ def served(path, toml="", isolation="thread", **settings):
     flags = {"execution": {"isolation": isolation}}
     with (
         serving(f"m={path}", flags=flags, **settings) as server,
-        Client(server.grpc_address) as client,
+        Client(server.grpc_address, retries=0) as client,
     ):
         yield Served(server, client)

@@ -47,7 +47,7 @@ def models(tmp_path):
 
 
 def answer(server, model="pipe"):
-    with Client(server.grpc_address) as client:
+    with Client(server.grpc_address, retries=0) as client:
         return client.run(model, X)["y"].item()
 
 
@@ -61,7 +61,7 @@ def test_nested_pipelines_run_on_one_thread_and_count_at_their_nodes(models, lan
     pipeline(models / "a_outer", "pipe", "half", "pipe")
     pipeline(models / "pipe", "half", "half")
     with serving(models, lane=lane, pools={"default": {"threads": 1}}) as server:
-        with Client(server.grpc_address) as client:
+        with Client(server.grpc_address, retries=0) as client:
             feeds = ({"x": np.float32([[32 * n + 4]])} for n in range(40))
             answers = [out["y"].item() for out in client.map("a_outer", feeds)]
         assert answers == [n + 4 for n in range(40)]
@@ -101,7 +101,7 @@ def test_attributes_feed_a_python_node_and_its_errors_name_it(models):
         results.y = { source = "root.y", shape = [-1, 1] }
         """,
     )
-    with serving(models) as server, Client(server.grpc_address) as client:
+    with serving(models) as server, Client(server.grpc_address, retries=0) as client:
         assert client.run("pipe", {"x": [[4], [14]]})["y"].tolist() == [[2], [3]]
         with pytest.raises(CarpoolError, match="node 'root': x is negative") as raised:
             client.run("pipe", {"x": [[-100]]})
@@ -136,7 +136,7 @@ def test_a_node_takes_a_version_a_label_or_the_default(models):
 def test_empty_folders_number_a_pipelines_versions(models):
     pipeline(models / "pipe", "half")
     (models / "pipe/7").mkdir()
-    with serving(models) as server, Client(server.grpc_address) as client:
+    with serving(models) as server, Client(server.grpc_address, retries=0) as client:
         assert client.run("pipe", X, version=7)["y"].item() == 4
 
 
@@ -145,7 +145,7 @@ def test_no_request_fails_while_a_node_and_the_pipeline_are_swapped(models):
     stop = threading.Event()
 
     def keep_calling(address):
-        with Client(address) as client:
+        with Client(address, retries=0) as client:
             seen = set()
             for _ in range(5000):
                 last = stop.is_set()
@@ -189,7 +189,7 @@ def test_a_new_version_of_a_pipeline_infers_its_types_again(models):
         assert "takes float64[?, 1], but argument 'x' is float32[?, 1]" in failure(server)[1]
         (models / "pipe/2").mkdir()
         server.manager.load("pipe")
-        with Client(server.grpc_address) as client:
+        with Client(server.grpc_address, retries=0) as client:
             assert client.run("pipe", {"x": np.float64([[0.1]])})["y"].item() == 0.1
 
 

@@ -315,7 +315,7 @@ def test_a_server_whose_only_model_failed_says_why_and_keeps_watching(tmp_path):
         assert "m is not served: " in server.banner
         assert "watching for changes" in server.banner
         put(tmp_path, "m/1", 1)
-        with Client(server.grpc_address) as client:
+        with Client(server.grpc_address, retries=0) as client:
             client.wait_until_ready("m")
             assert client.run("m", {"x": np.ones((1, 16), np.float32)})["y"][0, 0] == 3
 
