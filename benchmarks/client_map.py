@@ -117,13 +117,13 @@ def serve(path: Path) -> Iterator[tuple[str, int]]:
 
 
 def map_blocking(address: str, feeds: Iterator[dict], parallel: int, tally: Tally) -> None:
-    with Client(address) as client:
+    with Client(address, retries=0) as client:
         for out in client.map("mlp", feeds, num_parallel_calls=parallel):
             tally.take(out)
 
 
 async def map_async(address: str, feeds: Iterator[dict], parallel: int, tally: Tally) -> None:
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, retries=0) as client:
         async for out in client.map("mlp", feeds, num_parallel_calls=parallel):
             tally.take(out)
 

@@ -78,7 +78,7 @@ def embed(
     with (
         carpool({"minilm": {"path": minilm().path, **settings}}, machine.ALL_CORES) as server,
         machine.pinned(machine.ALL_CORES),
-        Client(server.address) as client,
+        Client(server.address, retries=0) as client,
     ):
         embedder = Embedder(client, requests)
         results = rounds.alternate({name: embedder})

@@ -76,7 +76,7 @@ def carpool_serve(repository: Path) -> Iterator[Server]:
             found = (re.search(r"gRPC on (\S+)", line) for line in process.stdout or ())
             if not (address := next(filter(None, found), None)):
                 sys.exit(f"the server did not start:\n{Path(log.name).read_text()}")
-            with Client(address[1]) as client:
+            with Client(address[1], retries=0) as client:
                 yield Server(process.pid, client)
         finally:
             process.terminate()

@@ -48,7 +48,7 @@ def beside_python(where: str, cores: list[int], rounds: Rounds) -> Iterator[Row]
     neighbour_samples = []
     with (
         carpool(models, cores, "[pools.python]\nthreads = 1") as server,
-        Client(server.address) as client,
+        Client(server.address, retries=0) as client,
     ):
         alone, crowded = (load(server, RUN, "mlp", mlp()) for _ in range(2))
 

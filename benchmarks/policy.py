@@ -92,7 +92,7 @@ async def _open_loop(
         if (now := time.perf_counter()) <= due + DEADLINE_SECONDS:
             answers.append((now - began, now - due, out))
 
-    async with AsyncClient(server.address) as client:
+    async with AsyncClient(server.address, retries=0) as client:
         await client.run("minilm", workload.feeds, timeout=PATIENCE_SECONDS)
         began, calls = time.perf_counter(), []
         for arrival in arrivals:
@@ -147,7 +147,7 @@ async def _closed_loop(
             out = await client.run("minilm", requests[index], timeout=PATIENCE_SECONDS)
             answers.append((index, out))
 
-    async with AsyncClient(server.address) as client:
+    async with AsyncClient(server.address, retries=0) as client:
         await client.run("minilm", requests[0], timeout=PATIENCE_SECONDS)
         began, shared = time.perf_counter(), indexes()
         await asyncio.gather(*(caller(shared) for _ in range(CALLERS)))

@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 60
 
 
 def through_map(server: Server, model: str, workload: Workload, seconds: float) -> Sample:
-    with Client(server.address) as client:
+    with Client(server.address, retries=0) as client:
         client.wait_until_ready(model)
         began, feeds = time.perf_counter(), _for(seconds, workload.feeds)
         results = client.map(model, feeds, num_parallel_calls=IN_FLIGHT, timeout=_PATIENCE_SECONDS)
