@@ -20,6 +20,7 @@ class _Ended(NamedTuple):
     time: float
     rows: int
     row_seconds: float
+    run_seconds: float
 
 
 class Demand:
@@ -39,7 +40,7 @@ class Demand:
         self._row_seconds += sum(
             [t.rows * (now - (t.arrived if t.arrived > began else began)) for t in batch.tasks]
         )
-        self._ended.append(_Ended(now, self._rows, self._row_seconds))
+        self._ended.append(_Ended(now, self._rows, self._row_seconds, now - batch.started))
         self._present.append(present_rows)
         self.peak_rows = max(self._present)
         self.last_ended = now
@@ -53,6 +54,10 @@ class Demand:
         span = max(last.time - first.time, now - last.time)
         row_seconds_away = self.peak_rows * span - (last.row_seconds - first.row_seconds)
         return max(0.0, row_seconds_away / (last.rows - first.rows))
+
+    def longest_run(self) -> float:
+        """Of the recent batches, by the clock."""
+        return max([ended.run_seconds for ended in self._ended], default=0.0)
 
     def forget(self) -> None:
         """The callers have gone."""

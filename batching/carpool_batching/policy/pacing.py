@@ -49,6 +49,8 @@ class Pacer:
         away = self._demand.seconds_away(now)
         if saving < max(_SHORTEST_WAIT, _LEAST_SAVING * merged_cost, _SLOWEST_RETURN * away):
             return -math.inf
+        # On a machine that stalls, an estimate can be far above any run that there has been.
+        saving = min(saving, self._demand.longest_run())
         still_away = max(0.0, away - (now - self._demand.last_ended))
         if absent * (saving - still_away) <= rows * still_away:
             return -math.inf
