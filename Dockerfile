@@ -65,6 +65,8 @@ COPY --from=build-tensorflow /opt/carpool /opt/carpool
 # At the paths that they have in TF Serving's image, which manifests often name.
 COPY deploy/docker/tensorflow_model_server deploy/docker/tf_serving_entrypoint.sh /usr/bin/
 ENV MODEL_NAME=model MODEL_BASE_PATH=/models
+# TensorFlow loads no model without a temporary folder, and this one is there on a read-only root.
+ENV TMPDIR=/dev/shm
 ENTRYPOINT ["/usr/bin/tf_serving_entrypoint.sh"]
 CMD []
 

@@ -1,18 +1,23 @@
 """What the Helm chart renders, and whether the server accepts it."""
 
+import secrets
+import ssl
 import tomllib
+import urllib.error
+import urllib.request
 from importlib.metadata import version
 
 import numpy as np
 import pytest
 import yaml
 
-from carpool_client import Client
-from carpool_server.settings import ServerSettings, read_server_settings
+from carpool_client import Client, Tls
+from carpool_server.settings import ServerSettings
+from support.certificates import Authority
 from support.charts import CHART, EVERYTHING, helm, kserve_runtime, render
 from support.models import half_plus_two
 from support.programs import DEPLOY, CommandError, needs
-from support.servers import http_get, server_process
+from support.servers import http_get, server_process, serving
 
 pytestmark = [pytest.mark.deployment, needs("helm")]
 
@@ -35,6 +40,11 @@ def container(objects):
 
 def config_text(objects):
     return objects["ConfigMap"]["data"]["server.toml"]
+
+
+def probe_paths(objects):
+    kinds = ("startup", "readiness", "liveness")
+    return [container(objects)[f"{kind}Probe"]["httpGet"]["path"] for kind in kinds]
 
 
 def selects(selector, selected):
@@ -61,8 +71,8 @@ def test_the_server_runs_as_the_pod_would_run_it(tmp_path):
         for argument in container(objects)["args"]
     ]
     with server_process(*arguments, "--host=127.0.0.1", "--port=0", "--http-port=0") as server:
-        for kind in ("startup", "readiness", "liveness"):
-            http_get(server, container(objects)[f"{kind}Probe"]["httpGet"]["path"])
+        for path in probe_paths(objects):
+            http_get(server, path)
         with Client(server.grpc_address) as client:
             assert client.run("half", {"x": np.float32([[2]] * 4)})["y"].tolist() == [[3]] * 4
         assert 'carpool_batch_size_bucket{le="2.0",model="half",version="1"} 2.0' in http_get(
@@ -70,9 +80,30 @@ def test_the_server_runs_as_the_pod_would_run_it(tmp_path):
         )
 
 
-def test_the_server_knows_every_setting_that_the_chart_writes(everything, tmp_path):
-    (file := tmp_path / "server.toml").write_text(config_text(everything))
-    assert read_server_settings(file).model_fields_set == {"tls", "auth", *DEFAULT_CONFIG}
+def test_the_server_takes_the_secrets_and_leaves_the_probes_open(everything, tmp_path):
+    authority = Authority(tmp_path)
+    cert, key = authority.issue("carpool")
+    for name, content in {
+        "tls/tls.crt": cert.read_text(),
+        "tls/tls.key": key.read_text(),
+        "client-ca/ca.crt": authority.cert.read_text(),
+        "tokens/tokens": (token := secrets.token_hex()),
+        "management-tokens/tokens": secrets.token_hex(),
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    config = tomllib.loads(config_text(everything).replace("/run/carpool", str(tmp_path)))
+    with serving(half_plus_two(tmp_path / "half.onnx", width=1), **config) as server:
+        anonymous = ssl.create_default_context(cafile=authority.cert)
+        anonymous.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        url = f"https://{server.http_address}"
+        for path in probe_paths(everything):
+            urllib.request.urlopen(url + path, context=anonymous).close()
+        with pytest.raises(urllib.error.HTTPError, match=r"40[13]"):
+            urllib.request.urlopen(f"{url}/metrics", context=anonymous)
+        tls = Tls(ca=authority.cert, cert=cert, key=key)
+        with Client(server.grpc_address, tls=tls, token=token) as client:
+            assert client.run("half", {"x": np.float32([[2]])})["y"].tolist() == [[3]]
 
 
 def test_the_config_keeps_its_values_and_their_types():

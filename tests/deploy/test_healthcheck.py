@@ -1,12 +1,10 @@
 """The image's health check, run as the image runs it."""
 
-import ssl
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from support.programs import DEPLOY, free_ports, needs, run
+from support.certificates import Authority
+from support.programs import DEPLOY, free_ports
 from support.scripted import scripted_server
 
 
@@ -39,20 +37,9 @@ def test_it_refuses_a_url_without_a_scheme():
     assert "starts with http://" in message
 
 
-class Ready(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200 if self.path == "/v2/health/ready" else 404)
-        self.end_headers()
-
-
-@needs("openssl")
-def test_it_takes_a_certificate_for_another_name(tmp_path):
-    key, certificate = tmp_path / "key", tmp_path / "certificate"
-    options = "-x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=carpool.example"
-    run("openssl", "req", *options.split(), "-keyout", key, "-out", certificate)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
-    with HTTPServer(("127.0.0.1", 0), Ready) as server:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.handle_request, daemon=True).start()
-        assert check(HEALTHCHECK_URL=f"https://127.0.0.1:{server.server_port}") == (0, "")
+def test_it_needs_no_credentials_under_mutual_tls(tmp_path):
+    authority = Authority(tmp_path)
+    cert, key = authority.issue("carpool.example")
+    tls = {"cert": cert, "key": key, "client_ca": authority.cert}
+    with scripted_server(tmp_path, tls=tls) as scripted:
+        assert check(HEALTHCHECK_URL=f"https://{scripted.server.http_address}") == (0, "")
