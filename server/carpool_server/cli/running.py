@@ -1,5 +1,6 @@
 """Runs a server as a process: from the banner to the exit code."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -31,6 +32,7 @@ def run_until_signalled(server: Server) -> None:
 
     # What has been imported never becomes garbage, so the collector need not look at it again.
     gc.freeze()
+    _take_turns_on_the_cores()
     server.registry.on_change(on_change)
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
@@ -45,3 +47,17 @@ def run_until_signalled(server: Server) -> None:
         sys.stdout.flush()
         # The interpreter would wait for, or crash under, the model's thread.
         os._exit(0 if drained else 1)
+
+
+def _take_turns_on_the_cores() -> None:
+    """Asks Linux not to let a thread that wakes push another off its core.
+
+    The server's threads wake each other for every request, mostly to wait for the GIL. Where they
+    share a core, that made a context switch or more of each request. It changes nothing while a
+    core is idle, nor the process's share of the time. Threads and children that start later
+    inherit it. A policy that the operator chose is left alone.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
