@@ -65,7 +65,7 @@ class Server:
         )
         self.registry = Registry()
         self.gateway = Gateway(self.registry, self.scheduler)
-        self.health = Health(self.registry, self.scheduler, self.gateway)
+        self.health = Health(self.registry, self.scheduler, self.gateway, settings.strict_start)
         self.manager = ModelManager(
             sources,
             settings,

@@ -22,6 +22,7 @@ config:
   log_format: json
   # After SIGTERM, how long to stay unready but serving, for callers that watch the server's health.
   drain_delay_s: 2
+  strict_start: true
   shutdown_grace_s: 30
   # A gRPC caller finds new replicas only when it reconnects.
   max_connection_age_s: 300

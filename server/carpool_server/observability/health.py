@@ -11,7 +11,10 @@ _LANE_STALL_SECONDS = 30.0
 
 
 class Health:
-    def __init__(self, registry: Registry, scheduler: Scheduler, gateway: Gateway) -> None:
+    def __init__(
+        self, registry: Registry, scheduler: Scheduler, gateway: Gateway, strict: bool = False
+    ) -> None:
+        self._strict = strict
         self._registry = registry
         self._scheduler = scheduler
         self._gateway = gateway
@@ -40,6 +43,11 @@ class Health:
             return "the server is shutting down"
         if not self._registry.started.is_set():
             return "models are loading"
+        if self._strict:
+            # Only until it has once held. A bad model added later reaches every replica at once.
+            if any(not entry.versions for entry in self._registry.entries.values()):
+                return "a model did not load"
+            self._strict = False
         return self.why_not_live()
 
     def is_ready(self) -> bool:

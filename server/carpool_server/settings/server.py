@@ -118,6 +118,10 @@ class ServerSettings(Table):
         description="Ask a gRPC client to connect anew after about this long, so that new replicas "
         "get traffic; 0 is never.",
     )
+    strict_start: StrictBool = Field(
+        default=False,
+        description="Stay unready after start-up until every model has a version that is served.",
+    )
     drain_delay_s: Duration = Field(
         default=0.0,
         description="After SIGTERM, how long the server goes on serving while it reports unready.",
