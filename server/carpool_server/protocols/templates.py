@@ -104,16 +104,15 @@ class TemplateCache(Generic[HeaderT]):
             return
         if len(ids) > 1 or len(data) > _MAX_HOLES or len(data) != sum(map(bool, buffers)):
             return
-        marked = bytearray(payload)
-        for mark, (start, _) in enumerate(data):
-            marked[start] = mark
-        header, marked_buffers, _ = self._parse(bytes(marked))
+        marked = _marked(payload, [start for start, _ in data])
+        header, marked_buffers, _ = self._parse(marked)
         places = [slice(0, 0)] * len(buffers)
         for index, buffer in enumerate(marked_buffers):
             if buffer:
-                places[index] = slice(*data[buffer[0] % len(data)])
-                if memoryview(marked)[places[index]] != buffer:
+                start, end = data[buffer[0] % len(data)]
+                if len(buffer) != end - start or not marked.startswith(buffer, start):
                     return
+                places[index] = slice(start, end)
         template = _Template(header, _slicer(places), slice(*ids[0]) if ids else None)
         self._keep(payload, tuple(sorted(data + ids)), template)
 
@@ -136,6 +135,16 @@ def _find(payload: bytes, path: tuple[int, ...], start: int, end: int) -> Iterat
             yield field_start, field_end
         elif number == path[0]:
             yield from _find(payload, path[1:], field_start, field_end)
+
+
+def _marked(payload: bytes, starts: Sequence[int]) -> bytes:
+    """A copy in which each hole begins with its own number."""
+    whole, position = memoryview(payload), 0
+    pieces: list[Buffer] = []
+    for mark, start in enumerate(starts):
+        pieces += (whole[position:start], bytes([mark]))
+        position = start + 1
+    return b"".join([*pieces, whole[position:]])
 
 
 def _slicer(places: Sequence[slice]) -> Callable[[Any], tuple[Any, ...]]:
