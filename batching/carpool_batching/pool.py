@@ -66,6 +66,8 @@ class Pool:
         self.threads: list[threading.Thread] = []
         # The thread that slept last wakes first, while its memory is still in the cache.
         self.sleeping: list[Alarm] = []
+        # The alarms of threads that are handing out results, and will look for work right after.
+        self.returning: set[Alarm] = set()
         self.busy_threads = 0
         self.busy_seconds = 0.0
         # Each user's compute time so far. The least goes first.
@@ -98,6 +100,8 @@ class Pool:
         """Gets one more thread to look for work, if there is any, and says whether one will."""
         if not any(tenant.instances.any_free for tenant in self.waiting):
             return False
+        if self.returning:
+            return True
         if self.sleeping:
             self.sleeping.pop().put(None)
             return True

@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from carpool_batching.backlog import Dropped
+from carpool_batching.cpus import usable_cpus
 from carpool_batching.errors import InvalidInput
 from carpool_batching.policy import Batch, Instances
 from carpool_batching.pool import DEFAULT_POOL, Alarm, Pool, PoolOptions, PoolUsage
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from carpool_batching.tenant import Tenant
 
 # After a run this long, another thread starts the next one while this one hands out the results.
-# After a shorter one, waking that thread would cost more than it saves.
+# After a shorter one, or with one core, waking that thread would cost more than it saves.
 _HAND_OVER_SECONDS = 1e-3
 
 
@@ -38,6 +39,7 @@ class Scheduler:
     ) -> None:
         self.clock = clock
         self.lock = threading.Lock()
+        self._hand_over_seconds = _HAND_OVER_SECONDS if usable_cpus() > 1 else math.inf
         declared = {DEFAULT_POOL: PoolOptions.fitting(), **(pools or {})}
         self.pools = {name: Pool(name, options, self._work) for name, options in declared.items()}
         # Pools that have been given work since the last `wake`.
@@ -91,8 +93,10 @@ class Scheduler:
         dropped: list[tuple[Tenant, Dropped]] = []
         with self.lock:
             if alarm is not None:
+                pool.returning.discard(alarm)
                 if threading.current_thread() not in pool.threads:
                     self._end_offers(pool)
+                    pool.rouse()  # A new user may have counted on this thread.
                     return -math.inf
                 if alarm in pool.sleeping:
                     pool.sleeping.remove(alarm)
@@ -107,7 +111,7 @@ class Scheduler:
             tenant.fail(tasks)
         if not isinstance(found, tuple):
             return found
-        self._run(pool, *found)
+        self._run(pool, alarm, *found)
         return None
 
     def _find_batch(
@@ -127,7 +131,7 @@ class Scheduler:
             next_look = min(next_look, taken)
         return next_look
 
-    def _run(self, pool: Pool, tenant: "Tenant", batch: Batch) -> None:
+    def _run(self, pool: Pool, alarm: Alarm | None, tenant: "Tenant", batch: Batch) -> None:
         outcomes, clean = tenant.runner.execute(batch, pool.options)
         # The instance is free before any caller has its answer, so one that comes straight back
         # is not counted twice.
@@ -138,8 +142,10 @@ class Scheduler:
             tenant.finish(batch, seconds if clean else None, now)
             if len(self.pools) > 1:
                 self._offer(tenant.instances, pool)
-            if seconds > _HAND_OVER_SECONDS:
+            if seconds > self._hand_over_seconds:
                 pool.rouse()
+            elif alarm is not None:
+                pool.returning.add(alarm)
         tenant.deliver(outcomes)
 
     def _offer(self, instances: Instances, pool: Pool) -> None:
