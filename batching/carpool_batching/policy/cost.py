@@ -23,6 +23,9 @@ _YOUNG_RUNS = 2
 _OUTLIER = 0.35
 _OUTLIERS_TO_BELIEVE = 3
 _LEVEL_GAIN = 0.2
+# A rising level lifts no knot past this many times the slower of its last two samples. Stalls
+# would otherwise lift, again and again, the knots that are not being measured.
+_MOST_INFERRED = 2.0
 # A knot measured run after run moves slowly, and leaves drift to the level. One not measured for
 # `_STALE_RUNS` moves quickly, since what differs there is the shape of the curve.
 _FRESH_GAIN, _STALE_GAIN, _STALE_RUNS = 0.03, 0.35, 16
@@ -43,6 +46,8 @@ class _Knot:
     width: int
     runs: int
     last_run: int
+    last_seconds: float = 0.0
+    ceiling: float = math.inf
 
 
 class _Curve:
@@ -71,7 +76,7 @@ class CostModel:
     def __init__(self, options: BatchingOptions) -> None:
         self._padded_rows = options.padded_rows
         self._curves: dict[int, _Curve] = {}
-        self._level = 1.0
+        self._level = self._level_when_checked = 1.0
         self._surprises: deque[float] = deque(maxlen=_OUTLIERS_TO_BELIEVE)
         self.runs = 0
         self.largest_rows = 0
@@ -107,6 +112,11 @@ class CostModel:
             curve.elements[index], curve.costs[index] = elements, cost
         knot = curve.knots[index]
         knot.runs, knot.last_run, knot.width = knot.runs + 1, self.runs, width
+        knot.ceiling = _MOST_INFERRED * max(seconds, knot.last_seconds)
+        knot.last_seconds = seconds
+        if self._level > 1.1 * self._level_when_checked:
+            self._hold_under_ceilings()
+        self._level_when_checked = min(self._level_when_checked, self._level)
 
     def points(self) -> list[CostPoint]:
         return [
@@ -135,6 +145,13 @@ class CostModel:
         curve.costs[index] += gain * (expected * math.exp(surprise) - curve.costs[index])
         curve.elements[index] += gain * (elements - curve.elements[index])
         self._level *= math.exp(_LEVEL_GAIN * (1 - staleness) * (1 - gain) * surprise)
+
+    def _hold_under_ceilings(self) -> None:
+        """Also moves the level into the knots, so that it cannot wander off without bound."""
+        for curve in self._curves.values():
+            pairs = zip(curve.costs, curve.knots, strict=True)
+            curve.costs = [min(cost * self._level, knot.ceiling) for cost, knot in pairs]
+        self._level = self._level_when_checked = 1.0
 
     def _nearest_curve(self, width: int) -> _Curve | None:
         wanted = width.bit_length()

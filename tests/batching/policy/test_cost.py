@@ -66,13 +66,30 @@ def test_noise_averages_out():
         assert costs.estimate(rows, 32) == pytest.approx(true_cost(rows), rel=0.1)
 
 
-@pytest.mark.parametrize("factor", [0.01, 0.55, 1.8, 100])
+@pytest.mark.parametrize("factor", [0.01, 0.55, 1.8])
 def test_drift_seen_at_one_size_moves_the_whole_curve(factor):
     costs = trained(rounds=30)
     for _ in range(12):
         costs.record(4, 32, factor * true_cost(4))
     for rows in (1, 4, 16):
         assert costs.estimate(rows, 32) == pytest.approx(factor * true_cost(rows), rel=0.15)
+
+
+def test_a_far_slower_model_is_believed_only_where_it_was_measured():
+    costs = trained(rounds=30)
+    for _ in range(12):
+        costs.record(4, 32, 100 * true_cost(4))
+    assert costs.estimate(4, 32) == pytest.approx(100 * true_cost(4), rel=0.15)
+    assert costs.estimate(16, 32) == pytest.approx(2 * true_cost(16), rel=0.15)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_frequent_stalls_never_put_an_estimate_far_above_every_sample(seed):
+    chance, costs = random.Random(seed), CostModel(BatchingOptions())
+    for _ in range(3000):
+        rows = chance.choice([1, 1, 1, 2, 3, 5, 8, 13, 32])
+        costs.record(rows, 32, chance.uniform(0.02, 0.2) if chance.random() < 0.2 else 2e-4)
+        assert max(point.seconds for point in costs.points()) < 0.5
 
 
 def test_the_curve_can_be_read_out():

@@ -130,8 +130,8 @@ def test_it_waits_for_callers_who_are_on_their_way_back_and_runs_once_they_are()
 def test_a_wild_estimate_never_makes_it_wait_longer_than_a_run_has_taken():
     rig = Rig(per_run).teach(sizes=(1, 8)).teach(sizes=(8,) * 10, away=0.001)
     [state] = rig.backlog.signatures.values()
-    for _ in range(3):
-        state.policy.costs.record(8, 32, 30.0)
+    for rows in (1, 8) * 6:
+        state.policy.costs.record(rows, 32, 30.0)
     rig.offer()
     assert rig.now < rig.take() <= rig.now + 0.0101
 
