@@ -88,12 +88,13 @@ class GrpcPort:
         stopped = self._server.stop(grace_seconds)
         # Again and again, for a stream that was on its way in at the first time.
         while True:
-            self.health.end_watches()
             self._handlers.drain_streams()
             if self._lane:
                 self._lane.drain_streams()
             if stopped.wait(0.1):
                 break
+            # Not at once, or the cancellation could overtake a watcher's NOT_SERVING.
+            self.health.end_watches()
         self._interceptor.stop()
 
     def close(self) -> None:
