@@ -10,7 +10,7 @@ from carpool_batching.task import Task
 
 # How far into the queue to look for company, and how many lengths to consider padding to.
 _LOOK_AHEAD = 512
-_LENGTHS_TRIED = 6
+_LENGTHS_TRIED = 5
 
 
 def nearest_in_length(tasks: Sequence[Task]) -> list[Task]:
@@ -29,9 +29,10 @@ def most_useful_group(tasks: Sequence[Task], max_rows: int, costs: CostModel) ->
         tasks[1:_LOOK_AHEAD], key=lambda t: (t.priority < first.priority, -t.plan.width)
     )
     longer = sorted({task.plan.width for task in others if task.plan.width > first.plan.width})
-    stride = len(longer) // _LENGTHS_TRIED + 1
+    # The nearest lengths are the likeliest, so the ones tried thin out from there to the longest.
+    tried = {longer[min(2**n - 1, len(longer) - 1)] for n in range(_LENGTHS_TRIED) if longer}
     best_rate, best = 0.0, [first]
-    for width in (first.plan.width, *reversed(longer[::-stride])):
+    for width in sorted({first.plan.width, *tried, *longer[-1:]}):
         fitting = [task for task in others if task.plan.width <= width]
         rate, group = _best_at_width(first, fitting, width, max_rows, costs)
         if rate > best_rate:
