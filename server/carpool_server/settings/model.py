@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.pool import DEFAULT_POOL
 from carpool_server.settings.fields import (
     MIB,
     ONE_OR_MANY,
@@ -33,7 +34,6 @@ from carpool_server.settings.fields import (
 from carpool_server.settings.graph import GraphSettings
 
 DEFAULT_MAX_BATCH_SIZE = 256
-DEFAULT_POOL = "default"
 SAMPLE_SUFFIXES = (".npz", ".npy", ".json")
 
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from carpool_batching.pool import DEFAULT_POOL
 from carpool_server.settings.errors import SettingsError, key_text
 from carpool_server.settings.fields import MIB, Table
 from carpool_server.settings.layers import Layer, TableT, combine
-from carpool_server.settings.model import DEFAULT_POOL, ModelSettings
+from carpool_server.settings.model import ModelSettings
 from carpool_server.settings.server import ServerSettings
 
 MAX_FILE_BYTES = 4 * MIB

@@ -12,6 +12,8 @@ from carpool_batching import CancellationToken, SessionError
 
 # A status message travels percent-encoded in the trailers, which clients limit to 8 KiB.
 MAX_ERROR_BYTES = 2000
+# A deadline further off than this is grpcio's way to say that there is none.
+FOREVER_SECONDS = 1e9
 
 
 class Call(ABC):

@@ -30,6 +30,7 @@ from grpc._cython import cygrpc  # type: ignore[attr-defined]
 from carpool_batching import CancellationToken, Code, SessionError
 from carpool_server.transports.admission import NO_MESSAGE, Admission
 from carpool_server.transports.calls import (
+    FOREVER_SECONDS,
     Call,
     Endpoints,
     Stream,
@@ -49,8 +50,6 @@ _ACCEPTS_AHEAD = 128
 _TURN_SECONDS = 1e-3
 # Watching a call for cancellation costs a sixth of a small request, so only slow ones are watched.
 _WATCH_AFTER_SECONDS = 10e-3
-# A deadline further off than this is grpcio's way to say that there is none.
-_FOREVER_SECONDS = 1e9
 
 
 def is_supported(server: grpc.Server) -> bool:
@@ -162,7 +161,7 @@ class FastLane:
 
     def _deadline(self, event: Any) -> float:
         deadline: float = event.call_details.deadline + self._monotonic_minus_wall
-        return deadline if deadline < self._turn_began + _FOREVER_SECONDS else math.inf
+        return deadline if deadline < self._turn_began + FOREVER_SECONDS else math.inf
 
     def _acceptor(self, method: str, begin: Callable[[Any], None]) -> Callable[[], None]:
         """Returns the function that asks the core for one more call of `method`."""

@@ -15,6 +15,7 @@ import grpc
 
 from carpool_batching import SessionError
 from carpool_server.transports.calls import (
+    FOREVER_SECONDS,
     Call,
     ColdHandler,
     Endpoints,
@@ -27,7 +28,6 @@ from carpool_server.transports.calls import (
 from carpool_server.transports.errors import for_the_caller
 
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
-_FOREVER_SECONDS = 1e9
 
 
 class OrdinaryHandlers(grpc.GenericRpcHandler):
@@ -154,7 +154,7 @@ def _cold(handler: ColdHandler, payload: bytes, context: grpc.ServicerContext) -
 
 def _deadline(context: grpc.ServicerContext) -> float:
     remaining = context.time_remaining()
-    return time.monotonic() + remaining if remaining < _FOREVER_SECONDS else math.inf
+    return time.monotonic() + remaining if remaining < FOREVER_SECONDS else math.inf
 
 
 def abort(context: grpc.ServicerContext, error: SessionError) -> NoReturn:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool_batching import InvalidInput
+from carpool_batching.pool import DEFAULT_POOL
 from carpool_server.cli.model_server import files
 from carpool_server.cli.model_server.batching import UNBATCHED, read_batching
 from carpool_server.cli.model_server.flags import Flags, parse_channel_arguments
@@ -16,7 +17,6 @@ from carpool_server.models.sources import Source
 from carpool_server.protocols.tf_serving.messages import ModelServerConfig
 from carpool_server.protocols.tf_serving.model_config import configured_models
 from carpool_server.settings import ConfiguredModel, ServerSettings, SettingsError
-from carpool_server.settings.model import DEFAULT_POOL
 from carpool_server.settings.reading import read_model_settings, read_server_settings
 from carpool_server.transports.ports import Listening
 
