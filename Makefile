@@ -33,7 +33,7 @@ simulate: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-# Ten minutes of atheris on each decoder, all at once. ARGS="--seconds 60 native" narrows it.
+# Ten minutes of CPU time in atheris for each decoder. ARGS="--seconds 60 native" narrows it.
 fuzz: build/fuzz/.installed
 	nice -n 19 build/fuzz/bin/python -m fuzz $(ARGS)
 

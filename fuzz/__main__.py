@@ -5,10 +5,13 @@ Corpora, logs and failing inputs go to build/fuzzing/NAME, and the next run goes
 
 import argparse
 import importlib
+import itertools
 import multiprocessing
 import os
 import re
+import signal
 import sys
+import time
 from pathlib import Path
 
 import atheris
@@ -16,6 +19,7 @@ import atheris
 from fuzz.targets import NAMES
 
 RESULTS = Path("build/fuzzing")
+MOST_SECONDS_PER_INPUT = 20
 # Instrumenting a module is slow, so these are the ones that decode.
 DECODERS = re.compile(
     r"carpool_server\.(protocols|backends\.(onnx_file|protobuf_wire)|cli\.model_server\.warmup)"
@@ -26,7 +30,7 @@ DECODERS = re.compile(
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help=f"some of {', '.join(NAMES)}")
-    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--seconds", type=int, default=600, help="of CPU time, for each")
     parser.add_argument("--memory-mb", type=int, default=1024, help="for each process")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
@@ -60,26 +64,35 @@ def fuzz(name, target, options):
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     flags = [
-        f"-max_total_time={options.seconds}",
         f"-rss_limit_mb={options.memory_mb}",
         f"-artifact_prefix={folder}/",
         "-max_len=4096",
-        "-timeout=120",
-        "-print_final_stats=1",
+        "-timeout=0",
     ]
     if name.endswith("_rest"):
         flags.append("-dict=fuzz/json.dict")
 
+    # libFuzzer's own limits go by the wall clock, which says little where targets share cores.
     def check(data):
-        target.check(data)  # libFuzzer would take its result for a verdict on the input.
+        if time.process_time() > options.seconds:
+            print(f"#{next(inputs)} inputs in all", flush=True)
+            os._exit(0)
+        next(inputs)
+        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS_PER_INPUT)
+        target.check(data)
 
+    def give_up(*_):
+        raise TimeoutError(f"one input took more than {MOST_SECONDS_PER_INPUT} s of CPU time")
+
+    inputs = itertools.count()
+    signal.signal(signal.SIGPROF, give_up)
     atheris.Setup([name, str(corpus), *flags], check)
     atheris.Fuzz()
 
 
 def summary(log):
-    progress = re.findall(r"#(\d+)\s+\w+\s+cov: (\d+)", log.read_text(errors="replace"))
-    runs, edges = progress[-1] if progress else (0, 0)
+    text = log.read_text(errors="replace")
+    runs, edges = ([0, *re.findall(count, text)][-1] for count in (r"(?m)^#(\d+)", r"cov: (\d+)"))
     return f"{int(runs):,} inputs, {edges} edges covered; see {log}"
 
 
