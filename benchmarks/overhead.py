@@ -1,11 +1,13 @@
 """What serving costs apart from the model, measured on `tiny` with default settings."""
 
+import compileall
 import random
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
+from importlib.resources import files
 
 from benchmarks.harness import command
 from benchmarks.harness.h2load import Load, load
@@ -141,6 +143,8 @@ def idle(rounds: Rounds) -> Iterator[Row]:
 
 
 def launch(rounds: Rounds) -> Iterator[Row]:
+    for package in ("carpool_batching", "carpool_protos", "carpool_server"):
+        compileall.compile_dir(str(files(package)), quiet=1)  # As pip does when it installs.
     message, expected = RUN.encode("tiny", tiny().feeds), tiny().answer(tiny().feeds)
 
     def once() -> float:

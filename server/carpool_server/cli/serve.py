@@ -5,6 +5,7 @@ from typing import Annotated
 
 from carpool_server.cli import options
 from carpool_server.cli.errors import user_mistakes
+from carpool_server.cli.launching import collector_paused
 from carpool_server.cli.log_options import LogFormat, LogLevel
 from carpool_server.cli.options import flag
 
@@ -58,10 +59,11 @@ def serve(
       carpool serve minilm=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
       carpool serve /models --host 0.0.0.0 --config server.toml
     """
-    from carpool_server.cli.running import run_until_signalled
-    from carpool_server.cli.sources import given_sources
-    from carpool_server.server import Server
-    from carpool_server.settings import read_model_settings, read_server_settings
+    with collector_paused():
+        from carpool_server.cli.running import run_until_signalled
+        from carpool_server.cli.sources import given_sources
+        from carpool_server.server import Server
+        from carpool_server.settings import read_model_settings, read_server_settings
 
     with user_mistakes():
         log = {"log_format": log_format, "log_level": log_level}

@@ -16,8 +16,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from carpool_server.backends import MODEL_SUFFIXES
 
 
@@ -34,6 +32,8 @@ class Cache:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        from filelock import FileLock  # A server of local models starts sooner without it.
+
         self._root.mkdir(parents=True, exist_ok=True)
         with FileLock(self._root / "lock"):
             self._move_in()

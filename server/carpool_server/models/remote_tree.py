@@ -9,9 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import fsspec
-from fsspec.callbacks import TqdmCallback
-
 from carpool_server.models.sources import SourceError
 from carpool_server.models.tree import Listing, split
 
@@ -99,6 +96,8 @@ class RemoteTree:
         return f"{details.get('size')} {content}"
 
     def download(self, file: str, target: Path) -> None:
+        from fsspec.callbacks import TqdmCallback
+
         _log.info("downloading %s", self.shown(file))
         target.parent.mkdir(parents=True, exist_ok=True)
         # tqdm's `disable=None` draws the bar only on a terminal.
@@ -112,6 +111,8 @@ class RemoteTree:
             raise OSError(errno.EIO, f"got {size} bytes of {target.name!r}, expected {expected}")
 
     def _connect(self) -> Any:
+        import fsspec  # A server of local models starts sooner without it.
+
         try:
             return fsspec.url_to_fs(self._url(self.path), skip_instance_cache=True)[0]
         except ImportError:
