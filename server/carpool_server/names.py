@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 MAX_NAME_LENGTH = 128
 _NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME_LENGTH - 1}}}")
@@ -23,3 +24,8 @@ def name_from(text: str) -> str | None:
     unaccented = "".join(letter for letter in letters if not unicodedata.combining(letter))
     words = re.findall(r"[A-Za-z0-9_.-]+", unaccented)
     return "_".join(words).strip("_.-")[:MAX_NAME_LENGTH] or None
+
+
+def listed(names: Iterable[str], most: int = 10) -> str:
+    quoted = [f"{name!r:.80}" for name in names]
+    return ", ".join(quoted[:most] + ["..."] * (len(quoted) > most)) or "none"

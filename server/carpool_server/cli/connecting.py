@@ -12,7 +12,7 @@ from carpool_batching import InvalidInput, SessionSpec
 from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound, Tls
 from carpool_protos.credentials import read_tokens
 from carpool_server.cli.errors import UserError, did_you_mean
-from carpool_server.cli.terminal import listed
+from carpool_server.names import listed
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
 

@@ -14,11 +14,11 @@ from tqdm import tqdm
 from carpool_batching import InvalidInput
 from carpool_server.cli.connecting import Target
 from carpool_server.cli.errors import UserError
-from carpool_server.cli.files.form import RowForm
 from carpool_server.cli.files.reading import open_rows, place
 from carpool_server.cli.files.writing import Writer, open_writer
 from carpool_server.cli.sending import Outcome, send_rows
 from carpool_server.cli.terminal import counted, figure, plain
+from carpool_server.feeds.form import RowForm
 
 MOST_FAILURES_SHOWN = 10
 HOPELESS_AFTER = 1000

@@ -8,7 +8,7 @@ from carpool_batching import InvalidInput, Tensors
 from carpool_client import CarpoolError, Client, NotFound, Outputs, Unavailable
 from carpool_server.cli.connecting import ANSWER_SECONDS, Target
 from carpool_server.cli.errors import UserError
-from carpool_server.cli.files.form import Row
+from carpool_server.feeds.form import Row
 
 
 class Outcome(NamedTuple):

@@ -44,8 +44,3 @@ def figure(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listed(names: Iterable[str], most: int = 10) -> str:
-    quoted = [f"{name!r:.80}" for name in names]
-    return ", ".join(quoted[:most] + ["..."] * (len(quoted) > most)) or "none"

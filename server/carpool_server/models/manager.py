@@ -14,16 +14,16 @@ from typing import Any
 
 from carpool_batching import Code, Scheduler, SessionError
 from carpool_batching.cpus import usable_cpus
-from carpool_server.models.catalog import Catalog
-from carpool_server.models.change_log import log_changes
-from carpool_server.models.loading import Loaded, LoadHooks, Loading
-from carpool_server.models.memory import Sweeper, mapping_large_blocks
-from carpool_server.models.model_state import ModelState
+from carpool_server.models.lifecycle.attempts import Loaded, LoadHooks, Loading
+from carpool_server.models.lifecycle.catalog import Catalog
+from carpool_server.models.lifecycle.change_log import log_changes
+from carpool_server.models.lifecycle.memory import Sweeper, mapping_large_blocks
+from carpool_server.models.lifecycle.model_state import ModelState
+from carpool_server.models.lifecycle.version_state import Attempt, Failure
+from carpool_server.models.lifecycle.workers import Workers
 from carpool_server.models.registry import ModelEntry, Registry
 from carpool_server.models.served import ServedVersion
 from carpool_server.models.sources import Source, with_configured
-from carpool_server.models.version_state import Attempt, Failure
-from carpool_server.models.workers import Workers
 from carpool_server.settings import ConfiguredModel, ServerSettings
 
 __all__ = ["LoadHooks", "ModelManager"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from carpool_server.cli import job
-from carpool_server.cli.files import from_json
+from carpool_server.feeds import from_json
 from support.command_line import carpool, mistake
 
 X = np.array([[1, 2], [3, 4], [5, 6]], np.float32)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from carpool_server.models.found import by_name
-from carpool_server.models.repository import Scanner
+from carpool_server.models.discovery.found import by_name
+from carpool_server.models.discovery.scanner import Scanner
 from support.folders import summary, write
 
 HUB = "models--org--MiniLM/snapshots/75b1"

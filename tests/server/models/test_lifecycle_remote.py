@@ -10,8 +10,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from carpool_client import CarpoolError
-from carpool_server.models import watches
-from carpool_server.models.remote_tree import RemoteTree
+from carpool_server.models.lifecycle import watches
+from carpool_server.models.remote.tree import RemoteTree
 from support.lifecycle import PATIENCE, driven, put
 
 

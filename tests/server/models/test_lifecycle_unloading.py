@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from carpool_server.models.lifecycle.workers import MAX_THREADS, Workers
 from carpool_server.models.manager import pause_between_polls
-from carpool_server.models.workers import MAX_THREADS, Workers
 from support.folders import write
 from support.lifecycle import PATIENCE, driven, put
 from support.servers import http_get, metric

@@ -13,7 +13,7 @@ import pytest
 
 from carpool_batching import Code, SessionError
 from carpool_client import CarpoolError, Client
-from carpool_server.models import loading
+from carpool_server.models.lifecycle import attempts as loading
 from carpool_server.models.sources import Source
 from carpool_server.settings import ConfiguredModel
 from support.folders import write

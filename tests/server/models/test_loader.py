@@ -10,8 +10,8 @@ from grpc import StatusCode
 
 from carpool_batching import PoolOptions, Scheduler
 from carpool_client import CarpoolError
-from carpool_server.models import copies
-from carpool_server.models.loader import load_version
+from carpool_server.models.loading import copies
+from carpool_server.models.loading.loader import load_version
 from carpool_server.settings import ModelSettings
 from support.loading import PythonModel, served
 from support.models import half_plus_two, identity

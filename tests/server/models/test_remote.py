@@ -16,8 +16,8 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 from carpool_server.backends import LoadOptions, backend_for
-from carpool_server.models import cache
-from carpool_server.models.remote import RemoteScanner
+from carpool_server.models.remote import cache
+from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import SourceError
 from support import models
 from support.folders import summary, write

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from carpool_server.models import repository
-from carpool_server.models.references import references
-from carpool_server.models.repository import Scanner
+from carpool_server.models.discovery import scanner as repository
+from carpool_server.models.discovery.references import references
+from carpool_server.models.discovery.scanner import Scanner
 from support import models
 from support.folders import summary, write
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from carpool_batching import SessionSpec, TensorSpec
-from carpool_server.models import samples
-from carpool_server.models.samples import read_samples
+from carpool_server.models.loading import samples
+from carpool_server.models.loading.samples import read_samples
 from carpool_server.settings import SettingsError
 
 SPEC = SessionSpec(

@@ -3,8 +3,8 @@ import pytest
 from onnx.helper import make_node
 from tritonclient import grpc as triton
 
-from carpool_server.models.references import references
-from carpool_server.models.triton_config import translate_config
+from carpool_server.models.discovery.references import references
+from carpool_server.models.triton.config import translate_config
 from carpool_server.settings import ServerSettings, SettingsError, read_model_settings
 from support.lifecycle import driven
 from support.loading import served

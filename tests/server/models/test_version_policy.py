@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool_server.models.version_policy import Plan, plan_versions
+from carpool_server.models.lifecycle.version_policy import Plan, plan_versions
 from carpool_server.settings import VersionSettings
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from carpool_batching import InvalidInput, Tensors
 from carpool_server.cli.errors import UserError, catch_typo
-from carpool_server.cli.files.form import Row, RowForm, Rows
-from carpool_server.cli.files.from_json import json_lines_rows, json_rows
-from carpool_server.cli.files.from_numpy import numpy_rows
+from carpool_server.feeds.form import Row, RowForm, Rows
+from carpool_server.feeds.from_json import json_lines_rows, json_rows
+from carpool_server.feeds.from_numpy import numpy_rows
 
 MAX_SAMPLE_ROWS = 1000
 MAX_SAMPLE_BYTES = 128 * 2**20

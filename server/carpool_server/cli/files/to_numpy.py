@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 from carpool_batching import Tensors, TensorSpec
 from carpool_batching.dtypes import NUMPY_DTYPES, Array
 from carpool_server.cli.errors import UserError
-from carpool_server.cli.terminal import listed
+from carpool_server.names import listed
 
 FAILED_ROWS = "failed_rows"
 

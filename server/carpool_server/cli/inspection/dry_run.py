@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from carpool_server.cli.model_server.warmup import WARMUP_FILE, replay_records
 from carpool_server.cli.summary import Fault, faults, served_versions
-from carpool_server.models import model_state
+from carpool_server.models.lifecycle import model_state
 from carpool_server.models.manager import LoadHooks
 from carpool_server.models.served import ServedVersion
 from carpool_server.models.sources import Source

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from carpool_batching import Tensors
 from carpool_server.cli.errors import UserError
-from carpool_server.cli.files.form import RowForm
 from carpool_server.cli.files.reading import read_sample
 from carpool_server.cli.inspection.rates import Timing
 from carpool_server.cli.inspection.trials import Curve, PaddingTable, Trials
-from carpool_server.models.samples import samples_by_signature
+from carpool_server.feeds.form import RowForm
+from carpool_server.models.loading.samples import samples_by_signature
 from carpool_server.models.served import ServedSignature, ServedVersion
 
 _CLEAR_GAIN = 1.5

@@ -22,8 +22,8 @@ from carpool_batching.dtypes import STRING_DTYPES
 from carpool_batching.layout import flatten
 from carpool_server.cli.files.reading import request_bytes
 from carpool_server.cli.inspection.rates import Timing, batch_sizes, time_sizes
-from carpool_server.models.blueprint import Blueprint
-from carpool_server.models.modes import choose_mode
+from carpool_server.models.loading.blueprint import Blueprint
+from carpool_server.models.loading.modes import choose_mode
 from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.settings import BatchingSettings, ModelSettings
 

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from carpool_server.models.repository import fingerprint
+from carpool_server.models.discovery.scanner import fingerprint
 from carpool_server.settings import ServerSettings, SettingsError, read_server_settings
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from carpool_server.backends import MODEL_SUFFIXES
-from carpool_server.models.found import Fault
-from carpool_server.models.tree import Listing, split_suffix
+from carpool_server.models.discovery.found import Fault
+from carpool_server.models.discovery.tree import Listing, split_suffix
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # Triton keeps a SavedModel, or an ONNX model with its weights, in a folder with one of these names.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from carpool_server.models.triton_text import parse_config
+from carpool_server.models.triton.text import parse_config
 from carpool_server.settings import SettingsError
 
 # The fields of onnx.proto that lead to a tensor's external data, as message -> number -> message.

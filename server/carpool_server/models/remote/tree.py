@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from carpool_server.models.discovery.tree import Listing, split
 from carpool_server.models.sources import SourceError
-from carpool_server.models.tree import Listing, split
 
 # Unless this is set before huggingface_hub is imported, it tells the hub what else is installed
 # and what runs it, and its downloader reports on transfers.

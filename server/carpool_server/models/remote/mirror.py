@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from carpool_server.models.cache import Cache
-from carpool_server.models.found import (
+from carpool_server.models.discovery.found import (
     Fault,
     FoundModel,
     FoundVersion,
@@ -15,11 +14,12 @@ from carpool_server.models.found import (
     Scan,
     unreadable,
 )
-from carpool_server.models.layout import HUB_CONFIG, Finder
-from carpool_server.models.needs import Needs
-from carpool_server.models.references import references
-from carpool_server.models.remote_tree import RemoteTree
-from carpool_server.models.repository import Scanner
+from carpool_server.models.discovery.layout import HUB_CONFIG, Finder
+from carpool_server.models.discovery.needs import Needs
+from carpool_server.models.discovery.references import references
+from carpool_server.models.discovery.scanner import Scanner
+from carpool_server.models.remote.cache import Cache
+from carpool_server.models.remote.tree import RemoteTree
 from carpool_server.models.sources import SourceError
 
 Select = Callable[[FoundModel], Collection[int]]

@@ -20,8 +20,8 @@ from carpool_batching import (
 )
 from carpool_batching.cpus import usable_cpus
 from carpool_server.backends import Backend, LoadError, LoadOptions
-from carpool_server.models.background import in_background
-from carpool_server.models.declared import model_side
+from carpool_server.models.loading.background import in_background
+from carpool_server.models.loading.declared import model_side
 from carpool_server.settings import ModelSettings
 
 logger = logging.getLogger(__name__)

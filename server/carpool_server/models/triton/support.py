@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from carpool_server.models.triton_text import set_fields
+from carpool_server.models.triton.text import set_fields
 
 _BACKENDS = {
     *("", "onnxruntime", "pytorch", "tensorflow"),

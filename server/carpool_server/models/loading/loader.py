@@ -7,13 +7,13 @@ from pathlib import Path
 
 from carpool_batching import Instances, Scheduler, SessionError
 from carpool_server.backends import LoadError, backend_for
-from carpool_server.models.blueprint import Blueprint
-from carpool_server.models.copies import Copies
-from carpool_server.models.declared import check_names
-from carpool_server.models.modes import Choice, choose_mode
-from carpool_server.models.samples import Sample, samples_by_signature
+from carpool_server.models.loading.blueprint import Blueprint
+from carpool_server.models.loading.copies import Copies
+from carpool_server.models.loading.declared import check_names
+from carpool_server.models.loading.modes import Choice, choose_mode
+from carpool_server.models.loading.samples import Sample, samples_by_signature
+from carpool_server.models.loading.warmup import warm_with_made_up_inputs, warm_with_samples
 from carpool_server.models.served import ServedSignature, ServedVersion
-from carpool_server.models.warmup import warm_with_made_up_inputs, warm_with_samples
 from carpool_server.observability.meters import VersionMeters
 from carpool_server.settings import ModelSettings, SettingsError
 

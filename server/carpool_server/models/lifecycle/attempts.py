@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from carpool_batching import Scheduler, SessionError
 from carpool_server.backends import LoadError
-from carpool_server.models.found import FoundVersion
-from carpool_server.models.graphs import WaitingForModels, load_graph
-from carpool_server.models.loader import load_version
-from carpool_server.models.recipes import Recipe
+from carpool_server.models.discovery.found import FoundVersion
+from carpool_server.models.discovery.scanner import look_again
+from carpool_server.models.lifecycle.recipes import Recipe
+from carpool_server.models.lifecycle.version_state import Attempt, Failure
+from carpool_server.models.loading.graphs import WaitingForModels, load_graph
+from carpool_server.models.loading.loader import load_version
 from carpool_server.models.registry import Registry
-from carpool_server.models.repository import look_again
 from carpool_server.models.served import ServedVersion
-from carpool_server.models.version_state import Attempt, Failure
 from carpool_server.settings import ModelSettings, SettingsError
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from carpool_batching import Finding, Session, Tensors, Verdict, check_batch_safety
-from carpool_server.models.blueprint import Blueprint
+from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.served import Mode
 
 _MERGE_ANYWAY = 'set mode = "batch" under [batching]'

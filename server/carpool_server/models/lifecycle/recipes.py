@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from carpool_server.models.found import Fault, FoundModel, FoundVersion
-from carpool_server.models.repository import fingerprint
+from carpool_server.models.discovery.found import Fault, FoundModel, FoundVersion
+from carpool_server.models.discovery.scanner import fingerprint
 from carpool_server.settings import ModelSettings, VersionSettings
 
 

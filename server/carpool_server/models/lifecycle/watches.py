@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from carpool_server.models.found import Fault, FoundModel, Problem, Scan
-from carpool_server.models.remote import RemoteScanner, Select
-from carpool_server.models.repository import Scanner
+from carpool_server.models.discovery.found import Fault, FoundModel, Problem, Scan
+from carpool_server.models.discovery.scanner import Scanner
+from carpool_server.models.remote.mirror import RemoteScanner, Select
 from carpool_server.models.sources import Source, SourceError
 from carpool_server.settings import ServerSettings
 

@@ -3,8 +3,8 @@
 import os
 from dataclasses import replace
 
-from carpool_server.models.found import Fault, FoundModel, FoundVersion, Problem
-from carpool_server.models.repository import look_again
+from carpool_server.models.discovery.found import Fault, FoundModel, FoundVersion, Problem
+from carpool_server.models.discovery.scanner import look_again
 
 
 def with_named_file(model: FoundModel, name: str | None) -> FoundModel:

@@ -8,7 +8,7 @@ import numpy as np
 
 from carpool_batching import InvalidInput, SessionSpec, Tensors, TensorSpec
 from carpool_batching.dtypes import Array
-from carpool_server.cli.terminal import listed
+from carpool_server.names import listed
 
 
 class Row(NamedTuple):

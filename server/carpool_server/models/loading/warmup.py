@@ -8,9 +8,9 @@ from functools import partial
 from carpool_batching import QueuedSession, Session, SessionError, Tensors, made_up_feeds
 from carpool_batching.trial import run_together
 from carpool_server.backends import LoadError
-from carpool_server.models.background import in_background
-from carpool_server.models.blueprint import Blueprint
-from carpool_server.models.samples import Sample
+from carpool_server.models.loading.background import in_background
+from carpool_server.models.loading.blueprint import Blueprint
+from carpool_server.models.loading.samples import Sample
 from carpool_server.models.served import Mode
 
 

@@ -16,8 +16,8 @@ from carpool_batching import (
     SessionSpec,
 )
 from carpool_batching.trial import trial_options, trial_scheduler
-from carpool_server.models.declared import declared_spec, most_rows, without_row_bounds
-from carpool_server.models.reshaping import ReshapingSession
+from carpool_server.models.loading.declared import declared_spec, most_rows, without_row_bounds
+from carpool_server.models.loading.reshaping import ReshapingSession
 from carpool_server.models.served import Mode
 from carpool_server.settings import BatchingSettings, ModelSettings
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from carpool_batching import InvalidInput
-from carpool_server.cli.files.form import Row, RowForm, Rows
+from carpool_server.feeds.form import Row, RowForm, Rows
 from carpool_server.protocols.json_body import kind_of, to_array
 
 MAX_JSON_BYTES = 256 * 2**20

@@ -7,11 +7,11 @@ the copies that the step gave up.
 import logging
 from dataclasses import dataclass, field, replace
 
-from carpool_server.models.recipes import Offer, Recipe
+from carpool_server.models.lifecycle.recipes import Offer, Recipe
+from carpool_server.models.lifecycle.version_policy import Plan, plan_versions
+from carpool_server.models.lifecycle.version_state import Attempt, Failure, Phase, VersionState
 from carpool_server.models.registry import ModelEntry
 from carpool_server.models.served import ServedVersion
-from carpool_server.models.version_policy import Plan, plan_versions
-from carpool_server.models.version_state import Attempt, Failure, Phase, VersionState
 
 logger = logging.getLogger(__name__)
 

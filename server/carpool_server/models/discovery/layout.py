@@ -10,8 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES
-from carpool_server.models import formats
-from carpool_server.models.found import (
+from carpool_server.models.discovery import formats
+from carpool_server.models.discovery.found import (
     Fault,
     FoundModel,
     FoundVersion,
@@ -20,7 +20,7 @@ from carpool_server.models.found import (
     by_name,
     unreadable,
 )
-from carpool_server.models.tree import Listing, Tree, is_file, split, split_suffix
+from carpool_server.models.discovery.tree import Listing, Tree, is_file, split, split_suffix
 from carpool_server.names import NAME_RULE, name_from
 
 SETTINGS_FILE = "carpool.toml"

@@ -8,7 +8,7 @@ version's own has been abandoned, and whatever comes of it is thrown away.
 import enum
 from dataclasses import dataclass
 
-from carpool_server.models.recipes import Recipe
+from carpool_server.models.lifecycle.recipes import Recipe
 from carpool_server.models.registry import State, VersionStatus
 from carpool_server.models.served import ServedVersion
 

@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from carpool_server.models.triton_ensemble import as_pipeline
-from carpool_server.models.triton_support import THREAD_PARAMETERS, ignored, refusals
-from carpool_server.models.triton_text import NOT_GIVEN, parse_config
+from carpool_server.models.triton.ensemble import as_pipeline
+from carpool_server.models.triton.support import THREAD_PARAMETERS, ignored, refusals
+from carpool_server.models.triton.text import NOT_GIVEN, parse_config
 from carpool_server.settings import Layer, SettingsError
 from carpool_server.settings.reading import read_text
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from carpool_server.models.found import FoundModel, FoundVersion, Scan, unreadable
-from carpool_server.models.layout import Finder
-from carpool_server.models.needs import Needs
-from carpool_server.models.references import references
-from carpool_server.models.tree import LocalTree
+from carpool_server.models.discovery.found import FoundModel, FoundVersion, Scan, unreadable
+from carpool_server.models.discovery.layout import Finder
+from carpool_server.models.discovery.needs import Needs
+from carpool_server.models.discovery.references import references
+from carpool_server.models.discovery.tree import LocalTree
 
 MAX_WATCHED_ENTRIES = 2000
 """The most that one folder of a version's may hold and still be watched file by file."""

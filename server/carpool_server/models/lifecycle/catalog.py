@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from carpool_server.models.config_file import ConfigFile
-from carpool_server.models.found import Fault, FoundModel, Problem, Scan, by_name
-from carpool_server.models.named_file import with_named_file
-from carpool_server.models.recipes import Offer, make_offer
+from carpool_server.models.discovery.found import Fault, FoundModel, Problem, Scan, by_name
+from carpool_server.models.discovery.named_file import with_named_file
+from carpool_server.models.discovery.scanner import fingerprint
+from carpool_server.models.lifecycle.config_file import ConfigFile
+from carpool_server.models.lifecycle.recipes import Offer, make_offer
+from carpool_server.models.lifecycle.version_policy import plan_versions
+from carpool_server.models.lifecycle.watches import LocalWatch, RemoteWatch
 from carpool_server.models.registry import ModelEntry, Registry
-from carpool_server.models.repository import fingerprint
 from carpool_server.models.sources import Source, SourceError, with_configured
-from carpool_server.models.triton_config import translate_config
-from carpool_server.models.version_policy import plan_versions
-from carpool_server.models.watches import LocalWatch, RemoteWatch
+from carpool_server.models.triton.config import translate_config
 from carpool_server.settings import (
     ConfiguredModel,
     ModelSettings,

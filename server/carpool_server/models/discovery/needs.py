@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES
-from carpool_server.models.formats import SAVED_MODEL_FILES
-from carpool_server.models.found import FoundVersion
-from carpool_server.models.tree import Tree, split, split_suffix
+from carpool_server.models.discovery.formats import SAVED_MODEL_FILES
+from carpool_server.models.discovery.found import FoundVersion
+from carpool_server.models.discovery.tree import Tree, split, split_suffix
 
 _SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES)

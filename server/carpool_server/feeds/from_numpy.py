@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from carpool_batching import InvalidInput
 from carpool_batching.casting import cast
 from carpool_batching.dtypes import NUMPY_DTYPES, Array
-from carpool_server.cli.files.form import Row, RowForm, Rows
+from carpool_server.feeds.form import Row, RowForm, Rows
 
 MAX_PIECE_BYTES = 2**31
 _PIECE_BYTES = 2**20

@@ -1,0 +1,1 @@
+"""Which versions to load and unload as files and settings change, and when."""

@@ -1,0 +1,1 @@
+"""From one version's files and settings to sessions that are checked, warm and queued."""

@@ -1,0 +1,1 @@
+"""Triton's `config.pbtxt`, read as a layer of settings."""
