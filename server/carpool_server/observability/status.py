@@ -14,7 +14,7 @@ from carpool_server.observability.health import Health
 from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.slowest import SlowRequest
 from carpool_server.observability.traffic import TICK_SECONDS, Recent
-from carpool_server.transports.calls import bounded_text
+from carpool_server.text import bounded_text
 
 Json: TypeAlias = dict[str, Any]
 

@@ -10,8 +10,6 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from carpool_batching import CancellationToken, SessionError
 
-# A status message travels percent-encoded in the trailers, which clients limit to 8 KiB.
-MAX_ERROR_BYTES = 2000
 # A deadline further off than this is grpcio's way to say that there is none.
 FOREVER_SECONDS = 1e9
 
@@ -115,10 +113,3 @@ class Endpoints:
             probes={path for part in parts for path in part.probes},
             management={path for part in parts for path in part.management},
         )
-
-
-def bounded_text(message: str) -> str:
-    """Error text that is short enough to send, and is valid Unicode whatever it quotes."""
-    encoded = message[: MAX_ERROR_BYTES + 1].encode(errors="replace")
-    ellipsis = "..." if len(encoded) > MAX_ERROR_BYTES else ""
-    return encoded[:MAX_ERROR_BYTES].decode(errors="ignore") + ellipsis

@@ -28,6 +28,7 @@ import grpc
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 from carpool_batching import CancellationToken, Code, SessionError
+from carpool_server.text import bounded_text
 from carpool_server.transports.admission import NO_MESSAGE, Admission
 from carpool_server.transports.calls import (
     FOREVER_SECONDS,
@@ -37,7 +38,6 @@ from carpool_server.transports.calls import (
     StreamHandler,
     StreamListener,
     UnaryHandler,
-    bounded_text,
 )
 from carpool_server.transports.errors import for_the_caller
 

@@ -14,6 +14,7 @@ from typing import NoReturn
 import grpc
 
 from carpool_batching import SessionError
+from carpool_server.text import bounded_text
 from carpool_server.transports.calls import (
     FOREVER_SECONDS,
     Call,
@@ -23,7 +24,6 @@ from carpool_server.transports.calls import (
     StreamHandler,
     StreamListener,
     UnaryHandler,
-    bounded_text,
 )
 from carpool_server.transports.errors import for_the_caller
 

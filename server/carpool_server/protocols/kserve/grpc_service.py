@@ -26,7 +26,8 @@ from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
 from carpool_server.protocols.streaming import RequestStream, StreamFormat, Unpacked
 from carpool_server.settings import ServerSettings
-from carpool_server.transports.calls import Call, Endpoints, UnaryHandler, bounded_text
+from carpool_server.text import bounded_text
+from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
 from carpool_server.transports.errors import for_the_caller
 
 # From a request message to the fields of its response.

@@ -20,7 +20,7 @@ from carpool_server.protocols.kserve.inference import Target, target
 from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER, RestInference
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
-from carpool_server.transports.calls import bounded_text
+from carpool_server.text import bounded_text
 from carpool_server.transports.errors import for_the_caller
 
 _Handler: TypeAlias = Callable[[web.Request], Awaitable[web.Response]]

@@ -14,7 +14,7 @@ from carpool_protos.v1.inference_pb2 import (
 )
 from carpool_server.protocols import wire
 from carpool_server.protocols.streaming import MAX_PARALLEL_CALLS, StreamFormat, Unpacked
-from carpool_server.transports.calls import bounded_text
+from carpool_server.text import bounded_text
 
 _REQUEST_TAG = wire.field_start(RunStreamRequest.REQUESTS_FIELD_NUMBER, 0)[0]
 _INDEX = struct.Struct("<BQ")

@@ -9,7 +9,7 @@ from carpool_server.models.served import ServedVersion
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.protocols.tf_serving.apis import PREDICT_METHOD, model_spec
 from carpool_server.protocols.tf_serving.tensors import data_type
-from carpool_server.transports.calls import bounded_text
+from carpool_server.text import bounded_text
 
 SIGNATURE_DEF = "signature_def"
 _STATES = {

@@ -18,6 +18,7 @@ from carpool_server.models.registry import (
 from carpool_server.models.served import UnknownSignature
 from carpool_server.protocols.tf_serving.apis import MULTI_INFERENCE, PREDICT
 from carpool_server.protocols.tf_serving.tensors import dtype_word
+from carpool_server.text import bounded_text
 
 _MAX_MESSAGE_BYTES = 1024
 
@@ -45,9 +46,7 @@ def in_tf_terms(
     """`submitted` says that the header is whole, and has been handed to the gateway."""
     code, phrase = _code_and_phrase(error, header, registry, submitted)
     message = f"{phrase} ({error.message})" if phrase else error.message
-    encoded = message[: _MAX_MESSAGE_BYTES + 1].encode(errors="replace")
-    cut = "...TRUNCATED" if len(encoded) > _MAX_MESSAGE_BYTES else ""
-    return SessionError(code, encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore") + cut)
+    return SessionError(code, bounded_text(message, _MAX_MESSAGE_BYTES, "...TRUNCATED"))
 
 
 def _code_and_phrase(
