@@ -202,7 +202,7 @@ def model_config(**base_paths):
 
 
 def set_up(*arguments, host="127.0.0.1", **options):
-    return work_out(parse_flags(map(str, arguments))[0], host, **options)
+    return work_out(parse_flags(map(str, arguments))[0], host=host, **options)
 
 
 def model_server(*arguments, **options):

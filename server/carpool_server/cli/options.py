@@ -47,6 +47,19 @@ Paths = Annotated[
 Config = Annotated[
     Path | None, flag("--config", "FILE", "A TOML file of server and model settings.")
 ]
+LogFormat = Annotated[
+    str | None,
+    flag("--log-format", "FORMAT", "plain, or json for an object a line.", show_default="plain"),
+]
+LogLevel = Annotated[
+    str | None,
+    flag(
+        "--log-level",
+        "LEVEL",
+        "debug, info, warning or error. debug logs every failed request.",
+        show_default="info",
+    ),
+]
 Json = Annotated[bool, flag("--json", None, "Print the result as JSON.")]
 SampleFile = Annotated[
     Path | None,

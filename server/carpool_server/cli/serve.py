@@ -6,7 +6,6 @@ from typing import Annotated
 from carpool_server.cli import options
 from carpool_server.cli.errors import user_mistakes
 from carpool_server.cli.launching import collector_paused
-from carpool_server.cli.log_options import LogFormat, LogLevel
 from carpool_server.cli.options import flag
 
 
@@ -48,8 +47,8 @@ def serve(
         Path | None,
         flag("--management-tokens-file", "FILE", "The tokens that may load and unload models."),
     ] = None,
-    log_format: LogFormat = None,
-    log_level: LogLevel = None,
+    log_format: options.LogFormat = None,
+    log_level: options.LogLevel = None,
 ) -> None:
     """Serve models over gRPC and HTTP.
 

@@ -4,10 +4,12 @@ from typing import Annotated
 
 import typer
 
+from carpool_server.cli import options
 from carpool_server.cli.errors import user_mistakes
-from carpool_server.cli.log_options import LogFormat, LogLevel
+from carpool_server.cli.launching import collector_paused
+from carpool_server.cli.options import flag
+from carpool_server.cli.terminal import say
 
-ALL_INTERFACES = "0.0.0.0"
 PASS_FLAGS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 _TF_SERVING_FAILURE = 255
 
@@ -15,44 +17,45 @@ _TF_SERVING_FAILURE = 255
 def tf_serving(
     context: typer.Context,
     host: Annotated[
-        str, typer.Option(envvar="CARPOOL_HOST", help="Where to listen.")
-    ] = ALL_INTERFACES,
+        str | None, flag("--host", "HOST", "Where to listen.", show_default="0.0.0.0")
+    ] = None,
+    config: options.Config = None,
     reload_config_roots: Annotated[
         str,
-        typer.Option(
+        flag(
             "--reload_config_roots",
-            envvar="CARPOOL_RELOAD_CONFIG_ROOTS",
-            metavar="PATH,...",
-            help="Let clients reload the model config, with models under these folders or URLs.",
+            "PATH,...",
+            "Let clients reload the model config, with models under these folders or URLs.",
             show_default=False,
         ),
     ] = "",
-    log_format: LogFormat = None,
-    log_level: LogLevel = None,
+    log_format: options.LogFormat = None,
+    log_level: options.LogLevel = None,
 ) -> None:
     """Stand in for tensorflow_model_server, with its flags and files.
 
     \b
     Examples:
       carpool tf-serving --rest_api_port=8501 --model_name=m --model_base_path=/models/m
-      carpool tf-serving --model_config_file=models.config --enable_batching
+      carpool tf-serving --model_config_file=models.config --enable_batching --config=server.toml
     """
-    from importlib.metadata import version
+    with collector_paused():
+        from importlib.metadata import version
 
-    from carpool_server.cli.model_server.flags import parse_flags
-    from carpool_server.cli.model_server.server import ModelServer
-    from carpool_server.cli.model_server.setup import work_out
-    from carpool_server.cli.running import run_until_signalled
+        from carpool_server.cli.model_server.flags import parse_flags
+        from carpool_server.cli.model_server.server import ModelServer
+        from carpool_server.cli.model_server.setup import work_out
+        from carpool_server.cli.running import run_until_signalled
 
     try:
         with user_mistakes():
             flags, warnings = parse_flags(context.args)
             for warning in warnings:
-                typer.echo(f"warning: {warning}", err=True)
+                say(f"warning: {warning}", err=True)
             if flags.version:
-                typer.echo(f"TensorFlow ModelServer: Carpool {version('carpool-serving')}")
+                say(f"TensorFlow ModelServer: Carpool {version('carpool-serving')}")
                 return
-            log = {"log_format": log_format, "log_level": log_level}
-            run_until_signalled(ModelServer(work_out(flags, host, reload_config_roots, **log)))
+            own = {"host": host, "log_format": log_format, "log_level": log_level}
+            run_until_signalled(ModelServer(work_out(flags, config, reload_config_roots, **own)))
     except typer.Exit:
         raise typer.Exit(_TF_SERVING_FAILURE) from None

@@ -10,7 +10,7 @@ from carpool_batching import InvalidInput
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.protocols.tf_serving.model_config import configured_models
 from carpool_server.settings import ConfiguredModel, SettingsError
-from carpool_server.settings.reading import MAX_FILE_BYTES
+from carpool_server.settings.reading import read_text
 from carpool_server.transports.ports import Tls
 
 DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
@@ -18,15 +18,7 @@ DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
 
 def read_text_proto(file: Path, message_class: Any) -> Any:
     try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_FILE_BYTES + 1)
-        if len(text) > MAX_FILE_BYTES:
-            raise SettingsError(f"{file}: is over the limit of {MAX_FILE_BYTES} bytes")
-        return text_format.Parse(text, message_class())
-    except OSError as error:
-        raise SettingsError(f"{file}: cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"{file}: is not UTF-8 text; save it as UTF-8") from None
+        return text_format.Parse(read_text(file), message_class())
     except text_format.ParseError as error:
         # The parser's own message quotes the line, which in this one file may be a private key.
         is_secret = message_class is messages.SSLConfig

@@ -51,10 +51,10 @@ class ModelServer(Server):
             self.manager,
             self.registry,
             setup.reload_roots,
-            by_name={},
+            setup.by_name,
             allow_unavailable_labels=flags.allow_version_labels_for_unavailable_models,
         )
-        self._reloader.applied = setup.settings.models
+        self._reloader.applied = setup.listed
 
     def tf_serving_endpoints(self) -> Endpoints:
         options = tf_serving.Options(

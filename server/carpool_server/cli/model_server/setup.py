@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,36 @@ from carpool_server.cli.model_server.batching import UNBATCHED, read_batching
 from carpool_server.cli.model_server.flags import Flags, parse_channel_arguments
 from carpool_server.models.sources import Source
 from carpool_server.protocols.tf_serving.messages import ModelServerConfig
-from carpool_server.protocols.tf_serving.model_config import configured_models
+from carpool_server.protocols.tf_serving.model_config import configured_models, with_settings
 from carpool_server.settings import ConfiguredModel, ServerSettings, SettingsError
+from carpool_server.settings.errors import key_text
 from carpool_server.settings.reading import read_model_settings, read_server_settings
 from carpool_server.transports.ports import Listening
 
 logger = logging.getLogger(__name__)
 
+_ALL_INTERFACES = "0.0.0.0"
 _RECEIVE_LIMIT = "grpc.max_receive_message_length"
+# Settings that TF Serving's flags always decide, by their defaults if need be.
+_SERVER_FLAGS = {
+    "port": "--port",
+    "http_port": "--rest_api_port",
+    "poll_interval_s": "--file_system_poll_wait_seconds",
+}
+_MODEL_FLAGS = {
+    "path": "--model_base_path or --model_config_file",
+    "versions": "--model_config_file",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     flags: Flags
     settings: ServerSettings
+    listed: Mapping[str, ConfiguredModel]
+    """The models, as TF Serving's flags or its config file give them."""
+    by_name: Mapping[str, ConfiguredModel]
+    """Settings from the `--config` file, also for models that may be listed later."""
     model_flags: dict[str, Any]
     """Settings for every model, below those of its own."""
     listening: Listening
@@ -41,7 +57,9 @@ class Setup:
         return milliseconds / 1000 if milliseconds > 0 else math.inf
 
 
-def work_out(flags: Flags, host: str, reload_roots: str = "", **own: str | None) -> Setup:
+def work_out(
+    flags: Flags, config: Path | None = None, reload_roots: str = "", **own: str | None
+) -> Setup:
     """`own` are server settings that TF Serving has no flag for. Raises `SettingsError`."""
     _check_combinations(flags)
     batching, batch_threads = UNBATCHED, 0
@@ -52,7 +70,6 @@ def work_out(flags: Flags, host: str, reload_roots: str = "", **own: str | None)
     grpc_options = parse_channel_arguments(flags.grpc_channel_arguments)
     limit = grpc_options.pop(_RECEIVE_LIMIT, None)
     server = {
-        "host": host,
         "port": flags.port,
         "http_port": flags.rest_api_port,
         "max_request_bytes": 2**31 - 1 if limit == -1 else limit,
@@ -60,7 +77,9 @@ def work_out(flags: Flags, host: str, reload_roots: str = "", **own: str | None)
         "pools": {DEFAULT_POOL: _pool(flags, batch_threads)},
         **own,
     }
-    settings = read_server_settings(flags=server).model_copy(update={"models": _models(flags)})
+    given = read_server_settings(flags=server)
+    listed, from_file = _models(flags), _read_config(config)
+    settings = _combined(from_file, given, listed)
     model_flags = {
         "batching": batching,
         "execution": {"tags": [tag for tag in flags.saved_model_tags.split(",") if tag]},
@@ -71,11 +90,39 @@ def work_out(flags: Flags, host: str, reload_roots: str = "", **own: str | None)
     return Setup(
         flags=flags,
         settings=settings,
+        listed=listed,
+        by_name=from_file.models,
         model_flags=model_flags,
         listening=_listening(flags, grpc_options),
         metrics_path=files.read_metrics_path(monitoring) if monitoring else None,
         reload_roots=[Source(_absolute(root)) for root in reload_roots.split(",") if root],
     )
+
+
+def _read_config(file: Path | None) -> ServerSettings:
+    settings = read_server_settings(file)
+    taken = [([key], _SERVER_FLAGS.get(key)) for key in settings.model_fields_set]
+    for name, model in settings.models.items():
+        taken += [(["models", name, key], _MODEL_FLAGS.get(key)) for key in model.model_fields_set]
+    for key, flag in sorted(taken):
+        if flag:
+            raise SettingsError(f"{file}: {key_text(key)}: `carpool tf-serving` takes it by {flag}")
+    return settings
+
+
+def _combined(
+    from_file: ServerSettings, given: ServerSettings, listed: Mapping[str, ConfiguredModel]
+) -> ServerSettings:
+    """The flags win, key by key."""
+    update = {key: getattr(given, key) for key in given.model_fields_set}
+    if "host" not in from_file.model_fields_set:
+        update.setdefault("host", _ALL_INTERFACES)
+    flagged = given.pools[DEFAULT_POOL]
+    threads = flagged.model_dump(exclude_unset=True)
+    pool = from_file.pools.get(DEFAULT_POOL, flagged).model_copy(update=threads)
+    update["pools"] = from_file.pools | {DEFAULT_POOL: pool}
+    update["models"] = with_settings(listed, from_file.models)
+    return from_file.model_copy(update=update)
 
 
 def _check_combinations(flags: Flags) -> None:

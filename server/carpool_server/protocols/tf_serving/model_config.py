@@ -37,6 +37,18 @@ def configured_models(config: Any) -> dict[str, ConfiguredModel]:
         raise InvalidInput(str(error)) from None
 
 
+def with_settings(
+    listed: Mapping[str, ConfiguredModel], by_name: Mapping[str, ConfiguredModel]
+) -> dict[str, ConfiguredModel]:
+    """The list gives each model's path and versions, and `by_name` any other settings."""
+    return {
+        name: by_name[name].model_copy(update={"path": model.path, "versions": model.versions})
+        if name in by_name
+        else model
+        for name, model in listed.items()
+    }
+
+
 def why_unavailable(registry: Registry, name: str) -> str | None:
     entry = registry.entries.get(name)
     if entry is None:
@@ -93,10 +105,9 @@ class Reloader:
 
     def apply(self, models: Mapping[str, ConfiguredModel]) -> None:
         """Returns once loading has settled. What has loaded stays even if it then raises."""
-        merged = {name: self._with_kept_settings(name, model) for name, model in models.items()}
         with self._lock:
             try:
-                self._manager.reconfigure([], merged)
+                self._manager.reconfigure([], with_settings(models, self._by_name))
             except SourceError as error:
                 raise InvalidInput(str(error)) from None
             self.applied = models
@@ -116,10 +127,6 @@ class Reloader:
                         f"label {label!r} names version {number} of model {name!r}, which is not "
                         "currently available for inference",
                     )
-
-    def _with_kept_settings(self, name: str, model: ConfiguredModel) -> ConfiguredModel:
-        update = {"path": model.path, "versions": model.versions}
-        return self._by_name[name].model_copy(update=update) if name in self._by_name else model
 
 
 def _problem(model: Any) -> str | None:

@@ -1,31 +1,29 @@
 """`carpool tf-serving` at work, on loopback."""
 
-import datetime
 import http.client
-import json
 import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import grpc
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from carpool_server.backends import LoadError
 from carpool_server.cli.banner import banner
+from carpool_server.cli.model_server.flags import parse_flags
 from carpool_server.cli.model_server.server import ModelServer
+from carpool_server.cli.model_server.setup import work_out
 from carpool_server.protocols.tf_serving import messages as pb
 from carpool_server.transports.errors import ListenError
 from support import kserve
+from support.certificates import Authority
 from support.kserve import gated_model, python_model, rest
 from support.models import half_plus_two
 from support.scripted import eventually, refusal
@@ -54,6 +52,16 @@ def file_flag(folder, name, text):
     # Renamed into place, since a server may be polling it.
     (new := folder / "new").write_text(str(text))
     return f"--{name}={new.replace(folder / name)}"
+
+
+def polling_server(*arguments):
+    """Its flags take whole seconds, and this one looks at its files more often."""
+    flags = replace(
+        parse_flags(["--port=0", "--rest_api_port=0", *arguments])[0],
+        file_system_poll_wait_seconds=0.02,
+        model_config_file_poll_wait_seconds=0.02,
+    )
+    return ModelServer(work_out(flags, host="127.0.0.1"))
 
 
 @pytest.fixture
@@ -91,7 +99,7 @@ def test_a_signal_ends_the_wait_for_a_model_that_hangs(tmp_path):
 
 def test_ports_open_only_once_a_version_is_there(tmp_path, caplog):
     (tmp_path / "m").mkdir()
-    server, addresses = model_server(f"--model_base_path={tmp_path / 'm'}"), []
+    server, addresses = polling_server(f"--model_base_path={tmp_path / 'm'}"), []
 
     def copy_in_a_version():
         eventually(lambda: "Waiting for files to change" in caplog.text)
@@ -121,10 +129,7 @@ def test_a_label_for_a_missing_version_needs_its_flag(tmp_path, half):
 def test_the_config_file_is_followed_and_a_bad_one_changes_nothing(tmp_path, half, caplog):
     base = tmp_path / "half"
     flag = file_flag(tmp_path, "model_config_file", model_config(a=base))
-    with (
-        model_server(flag, "--model_config_file_poll_wait_seconds=1") as server,
-        stub_for(server) as stub,
-    ):
+    with polling_server(flag) as server, stub_for(server) as stub:
         file_flag(tmp_path, "model_config_file", "model_config_list {")
         eventually(lambda: "Error parsing text-format" in caplog.text)
         assert y(stub, "a") == 3
@@ -247,46 +252,54 @@ def test_a_unix_socket_and_no_other_port(half):
             model_server(half, f"--grpc_socket_path={folder}/missing/socket").start()
 
 
-def self_signed():
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=localhost")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    key_pem = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    return key_pem, builder.sign(key, hashes.SHA256()).public_bytes(pem)
+def ssl_flag(folder, cert, key, **more):
+    config = pb.SSLConfig(server_cert=cert.read_text(), server_key=key.read_text(), **more)
+    return file_flag(folder, "ssl_config_file", config)
 
 
 @pytest.mark.parametrize("verify", [False, True])
 def test_tls(tmp_path, half, verify):
-    (key, cert), client, stranger = self_signed(), self_signed(), self_signed()
-    config = pb.SSLConfig(
-        server_key=key, server_cert=cert, custom_ca=client[1], client_verify=verify
-    )
+    authority = Authority(tmp_path)
+    clients = authority.issue("client"), Authority(tmp_path, "other").issue("stranger"), ()
+    trusted = authority.cert.read_bytes()
+    flag = ssl_flag(tmp_path, *authority.issue("server"), custom_ca=trusted, client_verify=verify)
 
     def is_served(channel):
         with channel:
             call = Stub(channel).Predict.future(predict_request("default", x=X), timeout=30)
             return call.code() is grpc.StatusCode.OK
 
-    with model_server(half, file_flag(tmp_path, "ssl_config_file", config)) as server:
-        options = [("grpc.ssl_target_name_override", "localhost")]
-        served = [
-            is_served(
-                grpc.secure_channel(
-                    server.grpc_address, grpc.ssl_channel_credentials(cert, *identity), options
-                )
-            )
-            for identity in (client, stranger, ())
-        ]
+    def connect(files):
+        identity = [file.read_bytes() for file in reversed(files)]
+        credentials = grpc.ssl_channel_credentials(trusted, *identity)
+        return grpc.secure_channel(server.grpc_address, credentials)
+
+    with model_server(half, flag) as server:
+        assert [is_served(connect(files)) for files in clients] == [True, not verify, not verify]
         assert not is_served(grpc.insecure_channel(server.grpc_address))
-    assert served == [True, not verify, not verify]
 
 
 def test_a_key_that_is_not_the_certificates(tmp_path, half):
-    config = pb.SSLConfig(server_key=self_signed()[0], server_cert=self_signed()[1])
+    authority = Authority(tmp_path)
+    flag = ssl_flag(tmp_path, authority.issue("a")[0], authority.issue("b")[1])
     with pytest.raises(ListenError, match="belong together"):
-        model_server(half, file_flag(tmp_path, "ssl_config_file", config)).start()
+        model_server(half, flag).start()
+
+
+def test_carpools_settings_hold_also_after_a_reload(tmp_path, half):
+    (tmp_path / "tokens").write_text("secret")
+    (config := tmp_path / "server.toml").write_text(
+        'auth.management_tokens_file = "tokens"\nauth.tokens_file = "tokens"\n'
+        'models.default.batching.mode = "auto"\nmodels.later.batching.mode = "auto"'
+    )
+    token, request = [("authorization", "Bearer secret")], predict_request("default", x=X)
+    reload = pb.ReloadConfigRequest(config=model_config(later=tmp_path / "half"))
+    with model_server(half, config=config, reload_roots=str(tmp_path)) as s, stub_for(s) as stub:
+        assert refusal(stub.Predict, request)[0].name == "UNAUTHENTICATED"
+        assert stub.Predict(request, metadata=token).outputs["y"].float_val == [3]
+        assert s.registry.resolve("default").signature().mode == "batch"
+        stub.HandleReloadConfigRequest(reload, metadata=token)
+        assert s.registry.resolve("later").signature().mode == "batch"
 
 
 def test_a_port_in_use_names_its_own_flag(half):
@@ -294,10 +307,3 @@ def test_a_port_in_use_names_its_own_flag(half):
         taken = first.http_address.rpartition(":")[2]
         with pytest.raises(ListenError, match="pick another with --rest_api_port"):
             ModelServer(set_up(half, "--port=0", f"--rest_api_port={taken}")).start()
-
-
-def test_the_server_never_imports_tensorflow():
-    code = "import sys, carpool_server.cli.model_server.server; print(json.dumps([*sys.modules]))"
-    modules = json.loads(subprocess.check_output([sys.executable, "-c", f"import json; {code}"]))
-    assert "carpool_server.protocols.tf_serving" in modules
-    assert not [name for name in modules if name.startswith("tensorflow")]

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
-from carpool_server.cli import app, running
+from carpool_server.cli import running
 from carpool_server.cli.model_server import files
 from carpool_server.cli.model_server.batching import read_batching
 from carpool_server.cli.model_server.flags import Flags, parse_channel_arguments, parse_flags
 from carpool_server.settings import SettingsError
+from support.command_line import carpool
 from support.tf_serving import published, set_up
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -58,7 +58,7 @@ def test_what_has_no_effect_gets_one_warning():
 def test_tf_servings_defaults(monkeypatch):
     started = []
     monkeypatch.setattr(running, "run_until_signalled", started.append)
-    assert CliRunner().invoke(app, ["tf-serving", BASE], env={"CARPOOL_HOST": None}).exit_code == 0
+    assert carpool("tf-serving", BASE).exit_code == 0
     assert (started[0].settings.host, started[0].settings.port) == ("0.0.0.0", 8500)
     setup = set_up(BASE)
     assert setup.settings.models["default"].path == "/models/m"
@@ -118,6 +118,7 @@ def test_channel_arguments(given, limit):
         ("--use_alts_credentials", "not supported"),
         ("--model_name=a/b", "a name is up to"),
         ("--model_config_file=/no/such/file", "cannot be read"),
+        ("--config=/no/such/file", "cannot be read"),
         ("--saved_model_tags=", "tags"),
         ("--grpc_channel_arguments=a", "expected key=value"),
         ("--grpc_channel_arguments=a=99999999999", "32 bits"),
@@ -130,14 +131,43 @@ def test_channel_arguments(given, limit):
 )
 def test_a_mistake_is_one_line_and_exit_code_255(monkeypatch, argument, words):
     monkeypatch.setattr(running, "run_until_signalled", pytest.fail)
-    result = CliRunner().invoke(app, ["tf-serving", BASE, *argument.split()])
+    result = carpool("tf-serving", BASE, *argument.split())
     assert result.exit_code == 255
     (line,) = result.stderr.splitlines()
     assert words in line
 
 
+def test_flags_override_carpools_settings_key_by_key(tmp_path, monkeypatch):
+    config = written(
+        tmp_path,
+        'host = "::1"\nmax_request_bytes = 1000\nlog_level = "error"\n'
+        "pools.default = {threads = 5, intra_op_threads = 6}\npools.big.threads = 2",
+    )
+    started = []
+    monkeypatch.setattr(running, "run_until_signalled", started.append)
+    flags = ["--tensorflow_intra_op_parallelism=3", "--log-level=debug"]
+    carpool("tf-serving", BASE, f"--config={config}", *flags)
+    got = started[0].settings
+    assert (got.host, got.max_request_bytes, got.log_level) == ("::1", 1000, "debug")
+    threads = {name: (pool.threads, pool.intra_op_threads) for name, pool in got.pools.items()}
+    assert threads == {"default": (5, 3), "big": (2, None)}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("http_port = 1", "http_port: .* --rest_api_port"),
+        ('models.m.path = "/m"', "models.m.path: .* --model_base_path"),
+        ("models.m.versions.all = true", "models.m.versions: .* --model_config_file"),
+    ],
+)
+def test_a_setting_that_tf_serving_has_a_flag_for(tmp_path, text, words):
+    with pytest.raises(SettingsError, match=words):
+        set_up(BASE, config=written(tmp_path, text))
+
+
 def test_version():
-    result = CliRunner().invoke(app, ["tf-serving", "--version"])
+    result = carpool("tf-serving", "--version")
     assert (result.exit_code, result.stdout[:23]) == (0, "TensorFlow ModelServer:")
 
 
@@ -154,7 +184,7 @@ def test_the_config_file_overrides_name_and_path(tmp_path, text):
         ("improper", "Error parsing text-format tensorflow.serving.ModelServerConfig: 1:1"),
         ("", "no model_config_list"),
         (CONFIG.encode("utf-16"), "save it as UTF-8"),
-        ("#" * (2**22 + 1), "over the limit"),
+        ("#" * (2**22 + 1), "at most 4 MiB"),
     ],
     ids=["syntax", "empty", "utf-16", "large"],
 )
