@@ -1,5 +1,6 @@
 """`carpool inspect`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,6 +14,10 @@ from carpool_server.cli.terminal import say, say_json
 def inspect(
     paths: options.Paths = None,
     config: options.Config = None,
+    model_config_file: Annotated[
+        Path | None,
+        flag("--model_config_file", "FILE", "TF Serving's list of models, such as models.config."),
+    ] = None,
     seconds: Annotated[
         float, flag("--seconds", "S", "The most time to spend timing, in all. 0 skips it.")
     ] = 10,
@@ -34,10 +39,12 @@ def inspect(
       carpool inspect hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx --length 16,256
       carpool inspect my_pipeline its_first_model.onnx its_second_model
       carpool inspect /models --config server.toml --seconds 0 --json
+      carpool inspect --model_config_file=models.config --seconds 0
     """
     from carpool_server.cli.inspection import report
     from carpool_server.cli.inspection.dry_run import dry_run
     from carpool_server.cli.inspection.findings import examine
+    from carpool_server.cli.inspection.model_list import unread_lists, with_listed_models
     from carpool_server.cli.sources import given_sources
     from carpool_server.settings import read_server_settings
 
@@ -45,7 +52,12 @@ def inspect(
         within("--seconds", seconds, 0, options.MAX_SECONDS)
         lengths = numbers("--length", length, int, options.MAX_LENGTH) if length else []
         settings = read_server_settings(config)
-        with dry_run(given_sources("inspect", paths or [], settings), settings) as loaded:
+        if model_config_file:
+            settings = with_listed_models(settings, model_config_file)
+        sources = given_sources("inspect", paths or [], settings)
+        hints = [] if model_config_file else unread_lists(sources)
+        with dry_run(sources, settings) as loaded:
+            loaded.warnings.extend(hints)
             problems = [*loaded.errors, *map(str, loaded.faults)]
             if not loaded.versions and (not problems or (len(problems) == 1 and not as_json)):
                 raise UserError([*problems, *loaded.warnings, "no model was found"][0])

@@ -14,6 +14,7 @@ from carpool_server.cli.model_server.warmup import WARMUP_FILE
 from support.command_line import carpool, mistake, python_model
 from support.folders import write
 from support.models import half_plus_two, identity
+from support.tf_serving import model_config
 
 SEQUENCE = {"x": ("float32", (None, None))}
 FEW_SIZES = "batching.max_batch_size = 4"
@@ -30,7 +31,7 @@ def sizes(rates):
 
 
 def test_the_digits_example(digits):
-    result = carpool("inspect", digits / "model.onnx", "--seconds", 1)
+    result = carpool("inspect", digits / "model.onnx", "--seconds", 0.1)
     assert (result.exit_code, result.stderr) == (0, "")
     for words in ("float32[?, 64]", "check: passed", "rows/s", "Will batching help? "):
         assert words in result.stdout
@@ -130,6 +131,25 @@ def test_a_tf_serving_repository_whose_newest_warm_up_is_damaged(tmp_path):
     result = carpool("inspect", tmp_path, "--seconds", 0)
     assert result.exit_code == 1
     assert "m version 2 did not load: record 1 of" in result.stdout
+
+
+def test_tf_servings_list_of_models(tmp_path):
+    for number in (1, 2):
+        half_plus_two(tmp_path / f"m/{number}/model.onnx")
+    base = {"base_path": str(tmp_path / "m")}
+    listed = model_config(
+        old=base | {"model_version_policy": {"specific": {"versions": [1]}}},
+        labelled=base | {"version_labels": {"stable": 9}},
+    )
+    (file := tmp_path / "models.config").write_text(str(listed))
+    flag, quick = f"--model_config_file={file}", "--seconds=0"
+    result = carpool("inspect", flag, quick, "--json")
+    report = json.loads(result.stdout)
+    served = [(each["model"], each["version"]) for each in report["signatures"]]
+    assert (result.exit_code, served) == (1, [("labelled", 2), ("old", 1)])
+    assert [each["model"] for each in report["refused"]] == ["labelled"]
+    assert flag in carpool("inspect", tmp_path, quick).stdout
+    assert flag in mistake(carpool("inspect", file))
 
 
 def test_a_url(tmp_path):
