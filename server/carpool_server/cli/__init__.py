@@ -1,10 +1,12 @@
 """The `carpool` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from carpool_server.cli.bench import bench
+from carpool_server.cli.errors import OneLineErrors
 from carpool_server.cli.inspect import inspect
 from carpool_server.cli.run import run
 from carpool_server.cli.serve import serve
@@ -12,8 +14,9 @@ from carpool_server.cli.terminal import say
 from carpool_server.cli.tf_serving import PASS_FLAGS_THROUGH, tf_serving
 
 app = typer.Typer(
+    cls=OneLineErrors,
     add_completion=False,
-    no_args_is_help=True,
+    invoke_without_command=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
@@ -30,6 +33,7 @@ def _show_version(is_asked: bool) -> None:
 
 @app.callback()
 def _carpool(
+    context: typer.Context,
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
@@ -43,6 +47,19 @@ def _carpool(
       carpool run digits images.npy --output answers.jsonl
       carpool bench digits
     """
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+    _forget_service_links()
+
+
+def _forget_service_links() -> None:
+    """Kubernetes sets `CARPOOL_PORT=tcp://...` in every pod beside a Service named `carpool`.
+
+    That is the Service's address, and says nothing of where this server should listen.
+    """
+    for name in ("CARPOOL_PORT", "CARPOOL_HTTP_PORT"):
+        if "://" in os.environ.get(name, ""):
+            del os.environ[name]
 
 
 for command in (serve, inspect, run, bench):

@@ -2,17 +2,36 @@
 
 import difflib
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from carpool_server.cli.terminal import say
 
 
 class UserError(Exception):
     """The message names the cause and the fix."""
+
+
+class OneLineErrors(TyperGroup):
+    """Tells of an unknown flag or a bad value as of any other mistake, but with exit code 2."""
+
+    def main(self, *arguments: Any, **options: Any) -> NoReturn:
+        options["standalone_mode"] = False
+        try:
+            sys.exit(super().main(*arguments, **options))
+        except typer.TyperException as error:
+            message = error.format_message()
+            if context := getattr(error, "ctx", None):
+                stop = "" if message.endswith((".", "?")) else "."
+                message += f"{stop} See `{context.command_path} --help`."
+            say(f"error: {message}", err=True)
+            sys.exit(error.exit_code)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

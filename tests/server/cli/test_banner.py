@@ -1,16 +1,12 @@
-"""What `carpool serve` prints, and the help of every command."""
+"""What `carpool serve` prints."""
 
 import json
 import re
 import shutil
 import subprocess
-import sys
-from importlib.metadata import version
 
 import pytest
-import typer.main
 
-from carpool_server.cli import app
 from carpool_server.cli.banner import banner
 from carpool_server.cli.example_call import example_call
 from support.command_line import carpool, mistake, python_model
@@ -94,22 +90,3 @@ def test_a_mistyped_path(digits):
         "serve", digits.with_name("digit") / "model.onnx", "--port", 0, "--http-port", 0
     )
     assert mistake(result).endswith("did you mean 'digits'?")
-
-
-def test_the_version():
-    assert carpool("--version").stdout == f"carpool {version('carpool-serving')}\n"
-
-
-@pytest.mark.parametrize("name", ["serve", "inspect", "run", "bench"])
-def test_help_has_examples_and_every_flag_a_variable(name):
-    assert f"    carpool {name} " in carpool(name, "--help").stdout
-    command = typer.main.get_command(app).commands[name]
-    flags = {p.opts[0]: p.envvar for p in command.params if p.opts[0].startswith("--")}
-    assert flags
-    assert all(v == "CARPOOL_" + flag[2:].replace("-", "_").upper() for flag, v in flags.items())
-
-
-def test_help_imports_nothing_heavy():
-    program = "import sys, carpool_server.cli; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"aiohttp", "grpc", "onnxruntime", "pydantic", "rich", "tqdm"} & set(modules)

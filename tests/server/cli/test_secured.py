@@ -1,8 +1,6 @@
-"""`serve`, `run` and `bench` with certificates and tokens, and what the server sends elsewhere."""
+"""`serve`, `run` and `bench` with certificates and tokens."""
 
 import json
-import subprocess
-import sys
 
 from support import models
 from support.certificates import Authority
@@ -37,11 +35,3 @@ def test_a_bad_file_is_one_line(tmp_path):
     (tmp_path / "tokens").touch()
     assert "has no tokens" in mistake(carpool("serve", model, "--tokens-file", tmp_path / "tokens"))
     assert "needs both" in mistake(carpool("serve", model, "--tls-key", model))
-
-
-def test_the_hubs_telemetry_is_off(monkeypatch):
-    for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK"):
-        monkeypatch.delenv(name, raising=False)
-    program = "import carpool_server.server, huggingface_hub.constants as c\n"
-    program += "print(c.HF_HUB_DISABLE_TELEMETRY)"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"

@@ -38,7 +38,6 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ include "carpool.name" . }}
-      # A Service named carpool would otherwise set CARPOOL_PORT to a URL.
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ include "carpool.gracePeriod" . }}
       securityContext: {{ toJson .Values.podSecurityContext }}
