@@ -4,6 +4,7 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 from grpc import StatusCode
 
 from carpool_batching import Code, SessionError
-from carpool_client import DeadlineExceeded, InternalError, InvalidArgument, Unavailable, replicas
+from carpool_client import InternalError, InvalidArgument, Unavailable, replicas
 from carpool_client.replicas import DEFAULT_RETRIES, Deadline, Pause, Replicas
 from support.scripted import HOLD, RAISE, eventually, scripted_server
 from support.sessions import PATIENCE
@@ -101,12 +102,14 @@ def test_only_unavailable_is_retried_and_only_so_often(scripted, connect, send):
 
 
 @either_way
-def test_a_retry_keeps_the_callers_deadline(scripted, connect, send):
+def test_a_retry_keeps_the_callers_deadline(scripted, connect, send, monkeypatch):
     submit = refuse_first(scripted, 1)
-    with pytest.raises(DeadlineExceeded):
-        send(connect(scripted.address), [HOLD], timeout=0.5)
+    # To the client, the refusal takes 1,000 s.
+    clock = mock.Mock(monotonic=lambda: time.monotonic() + 1000 * min(submit.call_count, 1))
+    monkeypatch.setattr(replicas, "time", clock)
+    assert send(connect(scripted.address), [1], timeout=3000) == [2]
     first, second = (call.args[2] for call in submit.call_args_list)
-    assert second == pytest.approx(first, abs=0.2)
+    assert first - second == pytest.approx(1000, abs=100)
 
 
 def test_closing_a_map_cancels_its_retries(scripted, connect):
