@@ -9,9 +9,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PACKAGES = {"carpool_batching", "carpool_client", "carpool_protos", "carpool_server"}
 
 PYTHON_MODEL = """
 from carpool_server import TensorSpec
@@ -42,6 +44,13 @@ assert accuracy > 0.95 and largest > 1
 """
 
 
+def check_contents(wheel: Path) -> None:
+    with zipfile.ZipFile(wheel) as archive:
+        tops = {name.partition("/")[0] for name in archive.namelist()}
+    if (found := {top for top in tops if not top.endswith(".dist-info")}) != PACKAGES:
+        sys.exit(f"the wheel has {sorted(found)} at its top, expected {sorted(PACKAGES)}")
+
+
 def check(requirement: str, folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
     python = folder / "env/bin/python"
@@ -67,6 +76,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([sys.executable, "-m", "build", "--outdir", scratch, ROOT], check=True)
         wheel = next(Path(scratch).glob("*.whl"))
+        check_contents(wheel)
         for name, requirement in {"wheel": str(wheel), "git": f"git+{ROOT.as_uri()}"}.items():
             print(f"Installing from {name}", flush=True)
             check(requirement, Path(scratch, name))
