@@ -5,7 +5,6 @@ single call into rapidjson or numpy does. So both are given their work in pieces
 """
 
 import asyncio
-import io
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -19,6 +18,7 @@ from carpool_batching import Code, InvalidInput, SessionError
 from carpool_batching.casting import cast
 from carpool_batching.dtypes import STRING_DTYPES, Array
 from carpool_batching.layout import MAX_RANK
+from carpool_server.protocols.limits import too_many
 from carpool_server.transports.http_bodies import BODIES
 
 T = TypeVar("T")
@@ -67,14 +67,14 @@ def parse_object(
 ) -> dict[str, Any]:
     """Parses a JSON object, with NaN and Infinity. The parser stops at about 1000 levels."""
     if len(body) > MAX_CONTAINERS and body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
-        message = f"the body has more than {MAX_CONTAINERS} lists and objects"
-        raise SessionError(Code.RESOURCE_EXHAUSTED, message)
+        raise too_many(MAX_CONTAINERS, "lists and objects")
     try:
         text = body.decode("utf-8-sig")
         if "\0" in text:  # The parser would take it for the end.
             raise InvalidInput("the body is not JSON in UTF-8: it has a zero byte")
+        pieces: Any = _Pieces(text)
         # NM_NATIVE is several times faster, but gets the last bit of one float in six wrong.
-        value = rapidjson.load(_Pieces(text), object_hook=object_hook, number_mode=rapidjson.NM_NAN)
+        value = rapidjson.load(pieces, object_hook=object_hook, number_mode=rapidjson.NM_NAN)
     except UnicodeDecodeError as error:
         raise InvalidInput(f"the body is not UTF-8 text, at byte {error.start}") from None
     except RecursionError:
@@ -120,10 +120,15 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=dumps(value), status=status, content_type="application/json")
 
 
-class _Pieces(io.StringIO):
-    def read(self, size: int | None = -1, /) -> str:
-        """Python code, unlike the method that it calls, lets other threads run."""
-        return super().read(size)
+class _Pieces:
+    """Unlike `StringIO` it makes no copy, and being Python code it lets other threads run."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._end = text, 0
+
+    def read(self, size: int) -> str:
+        start, self._end = self._end, self._end + size
+        return self._text[start : self._end]
 
 
 def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
@@ -144,14 +149,25 @@ def _flatten(name: str, value: Any) -> tuple[list[int], list[Any], set[type]]:
     """The shape of nested lists, their elements, and the elements' types."""
     shape: list[int] = []
     items = [value]
-    while list in (kinds := {k for piece in _in_pieces(items) for k in set(map(type, piece))}):
-        if len(kinds) > 1 or len(set(map(len, items))) > 1:
+    while list in (kinds := _distinct(type, items)):
+        if len(kinds) > 1 or len(_distinct(len, items)) > 1:
             raise InvalidInput(f"input {name!r} is ragged: its rows differ in length")
         if len(shape) == MAX_RANK:
             raise InvalidInput(f"input {name!r} is nested more than {MAX_RANK} deep")
         shape.append(len(items[0]))
-        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+        items = items[0] if len(items) == 1 else _joined(items)
     return shape, items, kinds
+
+
+def _distinct(describe: Callable[[Any], T], items: list[Any]) -> set[T]:
+    return {found for piece in _in_pieces(items) for found in set(map(describe, piece))}
+
+
+def _joined(rows: list[list[Any]]) -> list[Any]:
+    items: list[Any] = []
+    for piece in _in_pieces(rows):
+        items += chain.from_iterable(piece)
+    return items
 
 
 def _in_pieces(items: list[Any]) -> Iterator[list[Any]]:

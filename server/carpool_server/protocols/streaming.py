@@ -4,8 +4,9 @@ A request holds its place from when it starts until its answer is handed to the 
 next message is read only when all of the last one have started. So a caller that sends too fast,
 or reads too slowly, is held back by gRPC's flow control.
 
-Requests start only inside the transport's callbacks, after which the transport wakes the
-scheduler. A pool thread only records an answer and writes it, which always leads to `on_written`.
+Requests start only inside the transport's callbacks or on its detour, after which the transport
+wakes the scheduler. A pool thread only records an answer and writes it, which always leads to
+`on_written`.
 """
 
 import math
@@ -14,11 +15,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from carpool_batching import CancellationToken, Code, SessionError, Window
 from carpool_batching.task import Task
 from carpool_server.transports.calls import Call, Stream, StreamListener, UnaryHandler
+from carpool_server.transports.detour import Detour, LeaveLane, leave_lane
 from carpool_server.transports.errors import for_the_caller
 
 MAX_PARALLEL_CALLS = 1024
@@ -26,6 +29,8 @@ MAX_PARALLEL_CALLS = 1024
 MAX_HELD_BYTES = 64 * 2**20
 # Answers are packed up to this size, which is well within gRPC's default limit of 4 MiB.
 MAX_PACKED_BYTES = 2**20
+# A thousand requests that are each quick enough for the lane may be too slow together.
+_SLICE_SECONDS = 0.05
 
 _DRAINING = SessionError(Code.UNAVAILABLE, "the server is shutting down")
 
@@ -70,6 +75,7 @@ class RequestStream(StreamListener):
         self._queue_fits = MAX_PARALLEL_CALLS
         self._reading = True
         self._writing = False
+        self._on_detour = False  # While it is set, the lane leaves the starting to the detour.
         self._ending = False
         self._status: SessionError | None = None
         self._next_answer: bytes | None = None  # Taken, but too large for the last message.
@@ -77,6 +83,9 @@ class RequestStream(StreamListener):
     def on_message(self, payload: bytes) -> None:
         try:
             message = self._format.unpack(payload)
+        except LeaveLane as leave:
+            leave.detour.run(partial(self.on_message, payload), self._stream.finish)
+            return
         except SessionError as error:
             self._end(error)
             return
@@ -122,17 +131,14 @@ class RequestStream(StreamListener):
         self._start_waiting()
 
     def _start_waiting(self) -> None:
-        while call := self._admit():
+        until = time.monotonic() + _SLICE_SECONDS
+        while not self._on_detour and (call := self._admit()):
             try:
-                call.work = work = self._handler(call, call.request)
-            except Exception as error:
-                call.fail(for_the_caller(error))
-                continue
-            if isinstance(work, Task):
-                # Or a stream of requests with many rows would overflow the queue by itself.
-                self._queue_fits = work.plan.options.max_queued_rows // work.rows or 1
-            if work is not None and self._window.closed:
-                work.cancel()
+                if time.monotonic() > until:
+                    leave_lane()
+                self._start(call)
+            except LeaveLane as leave:
+                self._start_on_detour(leave.detour, call)
         with self._lock:
             wants_more = not (self._waiting or self._reading or self._ending)
             self._reading |= wants_more
@@ -142,6 +148,37 @@ class RequestStream(StreamListener):
             self._stream.read()
         elif self._ending:
             self._write_ready()
+
+    def _start_on_detour(self, detour: Detour, first: "_StreamedCall") -> None:
+        """After each slice of time it joins the detour's queue again, behind other callers."""
+
+        def start_some() -> None:
+            until = time.monotonic() + _SLICE_SECONDS
+            self._start(first)
+            while call := self._admit():
+                if time.monotonic() > until:
+                    self._start_on_detour(detour, call)
+                    return
+                self._start(call)
+            self._on_detour = False
+            self._start_waiting()
+
+        self._on_detour = True
+        detour.run(start_some, self._stream.finish)
+
+    def _start(self, call: "_StreamedCall") -> None:
+        try:
+            call.work = work = self._handler(call, call.request)
+        except LeaveLane:
+            raise
+        except Exception as error:
+            call.fail(for_the_caller(error))
+            return
+        if isinstance(work, Task):
+            # Or a stream of requests with many rows would overflow the queue by itself.
+            self._queue_fits = work.plan.options.max_queued_rows // work.rows or 1
+        if work is not None and self._window.closed:
+            work.cancel()
 
     def _admit(self) -> "_StreamedCall | None":
         with self._lock:
@@ -208,4 +245,10 @@ class _StreamedCall(Call):
         self._owner._answer(self, self._owner._format.success(self.index, payload))
 
     def fail(self, error: SessionError) -> None:
-        self._owner._answer(self, self._owner._format.failure(self.index, self.request, error))
+        owner = self._owner
+        try:
+            answer = owner._format.failure(self.index, self.request, error)
+        except LeaveLane as leave:  # It reads the request again, for its id.
+            leave.detour.run(partial(self.fail, error), owner._stream.finish)
+        else:
+            owner._answer(self, answer)

@@ -13,6 +13,8 @@ from carpool_batching.casting import cast
 from carpool_batching.dtypes import Array
 from carpool_server.protocols import wire
 
+# Integers go one by one through Python objects, in a call that keeps the GIL.
+_PIECE_ELEMENTS = 2**14
 _FIELD_DTYPES: dict[int, np.dtype[Any]] = {
     FieldDescriptor.TYPE_BOOL: np.dtype(bool),
     FieldDescriptor.TYPE_INT32: np.dtype(np.int32),
@@ -29,7 +31,11 @@ def read_field(name: str, message: Any, field: str, dtype: str) -> Array:
     number, carried = _describe(message, field)
     values = getattr(message, field)
     if carried.kind != "f" or not values:
-        return cast(name, np.fromiter(values, carried, len(values)), dtype)
+        array, unread = np.empty(len(values), carried), iter(values)
+        for start in range(0, len(array), _PIECE_ELEMENTS):
+            piece = array[start : start + _PIECE_ELEMENTS]
+            piece[:] = np.fromiter(unread, carried, len(piece))
+        return cast(name, array, dtype)
     payload = message.SerializeToString()
     fields = wire.delimited_fields(payload, 0, len(payload))
     start, end = next((start, end) for found, start, end in fields if found == number)
@@ -43,7 +49,9 @@ def write_field(message: Any, field: str, array: Array) -> None:
         data = array.astype(carried, copy=False).tobytes()
         message.MergeFromString(wire.field_start(number, len(data)) + data)
     else:
-        getattr(message, field).extend(array.ravel().tolist())
+        values, flat = getattr(message, field), array.ravel()
+        for start in range(0, len(flat), _PIECE_ELEMENTS):
+            values.extend(flat[start : start + _PIECE_ELEMENTS].tolist())
 
 
 def _describe(message: Any, field: str) -> tuple[int, np.dtype[Any]]:

@@ -11,6 +11,7 @@ from carpool_server.settings import ServerSettings
 from carpool_server.transports import fast_lane
 from carpool_server.transports.admission import Admission, AdmissionInterceptor
 from carpool_server.transports.calls import Endpoints, Guard
+from carpool_server.transports.detour import Detour
 from carpool_server.transports.errors import ListenError
 from carpool_server.transports.grpc_standard import Health, add_standard_services
 from carpool_server.transports.handlers import OrdinaryHandlers
@@ -51,10 +52,11 @@ class GrpcPort:
         self._threads = ThreadPoolExecutor(threads, "carpool-grpc")
         options = list({**_options(settings), **listening.grpc_options}.items())
         self._server = grpc.server(self._threads, interceptors=[self._interceptor], options=options)
+        self._detour = Detour(after_turn)
         self._lane = None
         if fast_lane.is_supported(self._server):
             self._lane = fast_lane.FastLane(
-                self._server, endpoints, admission, after_turn, turn_took
+                self._server, self._detour.for_the_lane(endpoints), admission, after_turn, turn_took
             )
         else:
             logger.warning(
@@ -99,6 +101,7 @@ class GrpcPort:
 
     def close(self) -> None:
         """Call it after `stop`, and only once nothing can answer a call any more."""
+        self._detour.close()
         if self._lane:
             self._lane.close()
         self._threads.shutdown()

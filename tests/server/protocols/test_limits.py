@@ -13,12 +13,16 @@ from carpool_batching import Code, InvalidInput, SessionError
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_server.protocols import json_body, wire
 from carpool_server.protocols.kserve.grpc_codec import InferRequest
-from carpool_server.protocols.tf_serving.predict import PredictRequest
+from carpool_server.protocols.tf_serving import json_tensors
+from carpool_server.protocols.tf_serving.messages import MultiInferenceRequest, PredictRequest
 from support.scripted import refusal, scripted_server
 
 RUN = "/carpool.v1.Inference/Run"
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 PREDICT = "/tensorflow.serving.PredictionService/Predict"
+MULTI_INFERENCE = "/tensorflow.serving.PredictionService/MultiInference"
+# An unknown field that makes a message large enough to be counted.
+BALLAST = wire.field_start(999, wire.MAX_FIELDS) + bytes(wire.MAX_FIELDS)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +50,7 @@ def test_every_protocol_bounds_the_tensors_of_a_request(scripted):
         (INFER, InferRequest(outputs=tensors)),
         (PREDICT, predict(inputs={name: {} for name in names})),
         (PREDICT, predict(output_filter=names)),
+        (MULTI_INFERENCE, MultiInferenceRequest(tasks=[{}] * len(names))),
     ]:
         assert "the most is 4096" in why_exhausted(scripted, path, message)
     url = f"http://{scripted.server.http_address}/v2/models/m/infer"
@@ -76,12 +81,15 @@ def test_every_protocol_counts_what_empty_strings_take(scripted):
         ("MAX_FIELDS", pb.RunRequest(feeds=[{}] * 101)),
         ("MAX_FIELDS", pb.RunRequest(feeds=[{"strings": [b""] * 101}])),
         ("MAX_FIELDS", predict(inputs={"x": {"string_val": [b""] * 101}})),
+        ("MAX_FIELDS", pb.RunRequest(feeds=[{"shape": [1] * 101}])),
         ("MAX_PACKED_INTEGERS", InferRequest(inputs=[{"contents": {"int64_contents": [1] * 101}}])),
+        ("MAX_PACKED_INTEGERS", predict(inputs={"x": {"bool_val": [True] * 101}})),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_a_message_of_too_many_parts_is_not_parsed(monkeypatch, count, message):
-    payload = message.SerializeToString() + wire.field_start(999, 2**22) + bytes(2**22)
+    payload = message.SerializeToString() + BALLAST
+    monkeypatch.setattr(wire, "LANE_OBJECTS", 10)
     monkeypatch.setattr(wire, count, 100)
     with pytest.raises(SessionError, match="more than 100 ") as raised:
         wire.parse(type(message), payload)
@@ -97,12 +105,17 @@ def test_counting_changes_nothing_about_which_messages_are_valid(place, noise):
     payload = valid.SerializeToString()
     payload = payload[:place] + noise + payload[place + len(noise) :]
     outcomes = []
-    for start in (b"", wire.field_start(999, 2 * wire.MAX_FIELDS) + bytes(2 * wire.MAX_FIELDS)):
+    for start in (b"", BALLAST):
         try:
             outcomes.append(wire.parse(PredictRequest, start + payload).model_spec.name)
         except InvalidInput:
             outcomes.append(None)
     assert outcomes[0] == outcomes[1]
+
+
+def test_json_of_too_many_examples_is_refused_before_one_is_read():
+    with pytest.raises(SessionError, match="more than 1048576 examples"):
+        json_tensors.read_input({"examples": [None] * (wire.MAX_FIELDS + 1)})
 
 
 def test_json_of_too_many_lists_or_too_deep_is_refused():

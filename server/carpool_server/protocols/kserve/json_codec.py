@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from carpool_batching import InvalidInput, Result, TensorSpec
 from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES
-from carpool_batching.layout import Buffer, TensorInfo, buffer_of, make_layout
+from carpool_batching.layout import MAX_RANK, Buffer, TensorInfo, buffer_of, make_layout
 from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.protocols import json_body
 from carpool_server.protocols.buffers import arrange, strings_buffer
@@ -156,6 +156,8 @@ def _inputs(
 
 def _declared(name: str, given: Parameters) -> TensorInfo:
     shape = given.get("shape")
+    if isinstance(shape, list) and len(shape) > MAX_RANK:
+        raise InvalidInput(f"input {name!r} has {len(shape)} dimensions; the most is {MAX_RANK}")
     if not isinstance(shape, list) or not all(map(_is_size, shape)):
         raise InvalidInput(f"input {name!r} needs a `shape` that is a list of whole numbers")
     datatype = member(given, "datatype", "", f"input {name!r}")

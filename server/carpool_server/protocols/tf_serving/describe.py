@@ -38,7 +38,7 @@ def signature_defs(version: ServedVersion) -> Any:
 
 def model_metadata(version: ServedVersion, fields: list[str]) -> Any:
     if set(fields) != {SIGNATURE_DEF}:
-        raise InvalidInput(f"metadata_field must be [{SIGNATURE_DEF!r}], and is {fields}")
+        raise InvalidInput(f"metadata_field must be [{SIGNATURE_DEF!r}], and is {fields[:9]}")
     spec = model_spec(version.name, version.number)
     response = messages.GetModelMetadataResponse(model_spec=spec)
     response.metadata[SIGNATURE_DEF].Pack(signature_defs(version))

@@ -1,6 +1,5 @@
 """The JSON of the REST API: tensors by row or by column, and examples."""
 
-import base64
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +10,15 @@ from carpool_batching import Code, InvalidInput, Result, SessionError, SessionSp
 from carpool_batching.dtypes import Array
 from carpool_server.protocols.buffers import encoded_strings
 from carpool_server.protocols.json_body import array_json, kind_of, parse_object, to_array
+from carpool_server.protocols.json_bytes import as_b64, as_text_or_b64, decode_b64
+from carpool_server.protocols.limits import too_many
 from carpool_server.protocols.tf_serving import examples, messages
+from carpool_server.protocols.wire import MAX_FIELDS
 
 
 def parse_body(body: bytes) -> tuple[dict[str, Any], str]:
     """The request, with each `{"b64": ...}` as bytes, and the signature that it names."""
-    request = parse_object(body, _decode_b64 if b"b64" in body else None)
+    request = parse_object(body, decode_b64 if b"b64" in body else None)
     signature = request.get("signature_name", "")
     if not isinstance(signature, str):
         raise InvalidInput(f"'signature_name' is {kind_of(signature)}, expected text")
@@ -64,6 +66,8 @@ def read_input(request: Mapping[str, Any]) -> Any:
     listed = request.get("examples")
     if not isinstance(listed, list):
         raise InvalidInput("the request needs 'examples', a list of objects of features")
+    if len(listed) > MAX_FIELDS:
+        raise too_many(MAX_FIELDS, "examples")
     given = messages.Input()
     with_context = given.example_list_with_context
     _read_features("'context'", request.get("context", {}), with_context.context)
@@ -81,17 +85,6 @@ def classified(rows: int, result: Result) -> dict[str, Any]:
 
 def regressed(rows: int, result: Result) -> dict[str, Any]:
     return {"results": array_json("outputs", examples.regressed_values(result, rows))}
-
-
-def _decode_b64(value: dict[str, Any]) -> Any:
-    if len(value) != 1 or not isinstance(text := value.get("b64"), str):
-        return value
-    # Tools such as `base64` break lines, and some libraries leave the padding off.
-    text = "".join(text.split())
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except ValueError as error:
-        raise InvalidInput(f"Unable to base64 decode a 'b64' value: {error}") from None
 
 
 def _rows(instances: Any, spec: SessionSpec) -> dict[str, Any]:
@@ -150,21 +143,10 @@ def _json_ready(result: Result) -> dict[str, Array]:
         if array.dtype.kind == "c":
             raise InvalidInput(f"JSON cannot hold output {name!r}, of {array.dtype}")
         if array.dtype.kind == "O":
-            write = _b64 if name.endswith("_bytes") else _text_or_b64
+            write = as_b64 if name.endswith("_bytes") else as_text_or_b64
             strings = map(write, encoded_strings(array.ravel()))
             outputs[name] = np.fromiter(strings, object).reshape(array.shape)
     return outputs
-
-
-def _b64(data: bytes) -> object:
-    return {"b64": base64.b64encode(data).decode()}
-
-
-def _text_or_b64(data: bytes) -> object:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return _b64(data)
 
 
 def _read_features(what: str, features: Any, example: Any) -> None:

@@ -10,6 +10,7 @@ from carpool_batching.task import Outcome
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.gateway import Header
 from carpool_server.models.served import ServedVersion
+from carpool_server.protocols.limits import check_names
 from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESSION, Method
 
 _METHODS = {method.name: method for method in (CLASSIFICATION, REGRESSION)}
@@ -23,6 +24,7 @@ class InferenceTask(NamedTuple):
 def read_tasks(request: Any) -> list[InferenceTask]:
     if not request.tasks:
         raise InvalidInput("Inference request is empty: it has no tasks")
+    check_names("tasks", request.tasks)
     tasks: dict[str, InferenceTask] = {}
     for task in request.tasks:
         if task.model_spec.name != request.tasks[0].model_spec.name:

@@ -1,0 +1,118 @@
+"""Keeps long work off the lane's thread, which every other gRPC caller is waiting for.
+
+Only a decoder can tell what a request will cost: fifty bytes may stand for two million strings, and
+a large image for one slice. So it calls `leave_lane` when it sees long work ahead, before it has
+changed anything. On the lane that raises, and the handler starts again on a thread of the detour.
+There, and on any other thread, it does nothing.
+
+That frees the lane only if the work lets go of the GIL, so each call into C must be short.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from carpool_batching import CancellationToken, Code, SessionError
+from carpool_server.transports.calls import (
+    Call,
+    Endpoints,
+    Stream,
+    StreamHandler,
+    StreamListener,
+    UnaryHandler,
+)
+from carpool_server.transports.errors import for_the_caller
+
+# Two, so that no one request holds up the rest. More would only take the GIL from the lane.
+_THREADS = 2
+MAX_WAITING_CALLS = 1024
+MAX_WAITING_BYTES = 512 * 2**20
+
+# It has `detour` on the lane's thread alone.
+_here = threading.local()
+
+
+class LeaveLane(Exception):
+    """Whoever catches it hands the same work to `detour.run`."""
+
+    def __init__(self, detour: "Detour") -> None:
+        self.detour = detour
+
+
+def leave_lane() -> None:
+    if detour := getattr(_here, "detour", None):
+        raise LeaveLane(detour)
+
+
+class Detour:
+    """`after_work` starts what has been submitted, as the lane does after each turn."""
+
+    def __init__(self, after_work: Callable[[], None]) -> None:
+        self._after_work = after_work
+        self._threads = ThreadPoolExecutor(_THREADS, "carpool-detour")
+        self._lock = threading.Lock()
+        self._waiting_calls = self._waiting_bytes = 0
+
+    def for_the_lane(self, endpoints: Endpoints) -> Endpoints:
+        """The same methods, which may now leave the thread that calls them."""
+        return replace(
+            endpoints,
+            hot={path: self._unary(handler) for path, handler in endpoints.hot.items()},
+            streams={path: partial(self._open, h) for path, h in endpoints.streams.items()},
+        )
+
+    def run(self, work: Callable[[], None], fail: Callable[[SessionError], None]) -> None:
+        """`fail` is given whatever `work` raises."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                fail(for_the_caller(error))
+            self._after_work()
+
+        try:
+            self._threads.submit(guarded)
+        except RuntimeError:
+            fail(SessionError(Code.UNAVAILABLE, "the server is shutting down"))
+
+    def close(self) -> None:
+        """Once it returns, no thread of the detour can answer a call."""
+        self._threads.shutdown(cancel_futures=True)
+
+    def _open(self, handler: StreamHandler, stream: Stream) -> StreamListener:
+        _here.detour = self
+        return handler(stream)
+
+    def _unary(self, handler: UnaryHandler) -> UnaryHandler:
+        def handle(call: Call, payload: bytes) -> CancellationToken | None:
+            _here.detour = self
+            try:
+                return handler(call, payload)
+            except LeaveLane:
+                self._take_place(len(payload))
+            token = CancellationToken()
+            self.run(partial(self._start_again, handler, call, payload, token), call.fail)
+            return token
+
+        return handle
+
+    def _take_place(self, size: int) -> None:
+        with self._lock:
+            if self._waiting_calls >= MAX_WAITING_CALLS or self._waiting_bytes >= MAX_WAITING_BYTES:
+                raise SessionError(Code.UNAVAILABLE, "too many large requests wait to be decoded")
+            self._waiting_calls += 1
+            self._waiting_bytes += size
+
+    def _start_again(
+        self, handler: UnaryHandler, call: Call, payload: bytes, token: CancellationToken
+    ) -> None:
+        with self._lock:
+            self._waiting_calls -= 1
+            self._waiting_bytes -= len(payload)
+        if token.cancelled:
+            raise SessionError(Code.CANCELLED, "the caller has gone")
+        if (work := handler(call, payload)) is not None:
+            token.on_cancel(work.cancel)
