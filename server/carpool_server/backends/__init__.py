@@ -1,11 +1,12 @@
 """Each model format as a session. A framework is imported only when a model needs it."""
 
-from carpool_server.backends.backend import MODEL_SUFFIXES, Backend, backend_for
+from carpool_server.backends.backend import MODEL_SUFFIXES, SAVED_MODEL_FILES, Backend, backend_for
 from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
 
 __all__ = [
     "DEFAULT_SIGNATURE",
     "MODEL_SUFFIXES",
+    "SAVED_MODEL_FILES",
     "Backend",
     "LoadError",
     "LoadOptions",

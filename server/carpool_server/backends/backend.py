@@ -55,12 +55,13 @@ _BY_SUFFIX = {
 _TENSORFLOW = Backend("tensorflow", reentrant=True, module="saved_model", extra="tensorflow")
 
 MODEL_SUFFIXES = tuple(_BY_SUFFIX)
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
 def backend_for(path: Path) -> Backend:
     """Picks by the suffix of a file, or by the `saved_model.pb` in a folder."""
     if path.is_dir():
-        if (path / "saved_model.pb").exists() or (path / "saved_model.pbtxt").exists():
+        if any((path / name).exists() for name in SAVED_MODEL_FILES):
             return _TENSORFLOW
     elif backend := _BY_SUFFIX.get(path.suffix.lower()):
         return backend

@@ -1,18 +1,19 @@
 """What an ONNX file says that ONNX Runtime does not pass on, and the removal of ZipMap."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from carpool_server.backends.onnx_external import external_files
 from carpool_server.backends.options import LoadError
 from carpool_server.backends.protobuf_wire import Message, encode
 
 # Field numbers, from onnx.proto.
 _MODEL_GRAPH = 7
-_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT, _GRAPH_VALUE_INFO = 1, 5, 11, 12, 13
+_GRAPH_NODE, _GRAPH_INPUT, _GRAPH_OUTPUT, _GRAPH_VALUE_INFO = 1, 11, 12, 13
 _NODE_INPUT, _NODE_OUTPUT, _NODE_OP_TYPE, _NODE_ATTRIBUTE = 1, 2, 4, 5
 _ATTRIBUTE_INTS, _ATTRIBUTE_STRINGS = 8, 9
-_TENSOR_EXTERNAL_DATA, _ENTRY_KEY, _ENTRY_VALUE = 13, 1, 2
 _VALUE_NAME, _VALUE_TYPE = 1, 2
 _TYPE_TENSOR, _TYPE_SEQUENCE, _TYPE_OPTIONAL = 1, 4, 9
 _ELEMENT_TYPE, _TENSOR_TYPE_SHAPE = 1, 2
@@ -33,12 +34,13 @@ class OnnxFile:
 
 def read_onnx_file(path: Path) -> OnnxFile:
     try:
-        return _read(Message(path.read_bytes()))
-    except ValueError as error:
+        return _read(path.read_bytes())
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"{path.name} is not a whole ONNX model: {error}") from None
 
 
-def _read(model: Message) -> OnnxFile:
+def _read(data: bytes) -> OnnxFile:
+    model = Message(data)
     graph = model.child(_MODEL_GRAPH)
     if graph is None:
         raise ValueError("it has no graph")
@@ -47,12 +49,7 @@ def _read(model: Message) -> OnnxFile:
     class_counts = _zipped_values(graph) if has_sequences else {}
     return OnnxFile(
         ranked=frozenset(value.text(_VALUE_NAME) for value in values if _has_shape(value)),
-        external_files=frozenset(
-            entry.text(_ENTRY_VALUE)
-            for tensor in graph.children(_GRAPH_INITIALIZER)
-            for entry in tensor.children(_TENSOR_EXTERNAL_DATA)
-            if entry.text(_ENTRY_KEY) == "location"
-        ),
+        external_files=frozenset(external_files(io.BytesIO(data), len(data))),
         class_counts=class_counts,
         rewritten=(
             model.without(_MODEL_GRAPH) + encode(_MODEL_GRAPH, _unzipped(graph, class_counts))

@@ -133,6 +133,7 @@ def _session_options(path: Path, weights: Mapping[str, Array], options: LoadOpti
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1 if cheap else options.intra_op_threads
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    settings.enable_cpu_mem_arena = options.memory_arena
     # Errors are raised as well as logged, and a caller's bad input should not fill the log.
     settings.log_severity_level = _LOG_FATAL_ONLY
     if weights:

@@ -23,6 +23,8 @@ class LoadOptions:
     """`cpu`, `cuda` or `cuda:N`."""
     intra_op_threads: int = 1
     """The most threads that one run may use."""
+    memory_arena: bool = True
+    """Whether ONNX Runtime keeps the CPU memory of one run for the next."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of a Python model's constructor."""
     imports: tuple[str, ...] = ()

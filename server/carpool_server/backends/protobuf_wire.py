@@ -27,11 +27,8 @@ class Message:
     def values(self, number: int) -> list[memoryview]:
         return [field.value for field in self.fields if field.number == number]
 
-    def texts(self, number: int) -> list[str]:
-        return [str(value, "utf-8") for value in self.values(number)]
-
     def text(self, number: int) -> str:
-        return "".join(self.texts(number)[-1:])
+        return str(b"".join(self.values(number)[-1:]), "utf-8")
 
     def children(self, number: int) -> list["Message"]:
         return [Message(value) for value in self.values(number)]

@@ -1,11 +1,13 @@
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from carpool_batching import InvalidInput
 from carpool_batching.dtypes import NUMPY_DTYPES
@@ -154,6 +156,25 @@ def test_external_data_that_is_overwritten_truncated_or_missing(tmp_path):
     assert "external data 'weights' is missing" in load_error(path)
 
 
+def test_a_constant_in_a_file_of_its_own_beside_external_weights(tmp_path):
+    ids = numpy_helper.from_array(np.ones(1000, np.int64), "ones")
+    path = save_graph(
+        tmp_path / "m.onnx",
+        [
+            helper.make_node("Constant", [], ["ids"], value=ids),
+            helper.make_node("Gather", ["table", "ids"], ["y"]),
+        ],
+        [],
+        [tensor("y", "float32", (1000, 4))],
+        {"table": BIG_TABLE},
+        save_as_external_data=True,
+        all_tensors_to_one_file=False,
+        convert_attribute=True,
+    )
+    assert {file.name for file in tmp_path.iterdir()} == {"m.onnx", "ones", "table"}
+    assert load(path).run({})["y"].tolist() == [[4, 5, 6, 7]] * 1000
+
+
 def test_external_data_outside_the_folder(tmp_path):
     model = onnx.load(with_external_data(tmp_path), load_external_data=False)
     (path := tmp_path / "inner" / "model.onnx").parent.mkdir()
@@ -175,6 +196,33 @@ def test_only_a_large_model_starts_threads(tmp_path):
     assert not threads() - before
     sessions.append(load(large, intra_op_threads=4))
     assert len(threads() - before) == 3
+
+
+def test_other_threads_run_while_onnx_runtime_loads(tmp_path, monkeypatch):
+    """Otherwise a reload would freeze all traffic."""
+    path, real = lookup(tmp_path / "m.onnx", BIG_TABLE), onnxruntime.InferenceSession
+    inside, seen_inside, done = threading.Event(), threading.Event(), threading.Event()
+
+    def start(*arguments, **options):
+        inside.set()
+        session = real(*arguments, **options)
+        inside.clear()
+        return session
+
+    def look():
+        while not done.wait(0.0001):
+            if inside.is_set():
+                seen_inside.set()
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", start)
+    interval = sys.getswitchinterval()
+    threading.Thread(target=look).start()
+    sys.setswitchinterval(5)  # So that only code that lets go of the GIL gives way.
+    try:
+        assert any(load(path) and seen_inside.is_set() for _ in range(100))
+    finally:
+        sys.setswitchinterval(interval)
+        done.set()
 
 
 def test_an_imported_module_may_name_a_library_of_operators(tmp_path, monkeypatch):

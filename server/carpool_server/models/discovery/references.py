@@ -5,23 +5,12 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+from carpool_server.backends.onnx_external import external_files
 from carpool_server.models.triton.text import parse_config
 from carpool_server.settings import SettingsError
 
-# The fields of onnx.proto that lead to a tensor's external data, as message -> number -> message.
-_ONNX_FIELDS = {
-    "model": {7: "graph", 25: "function"},
-    "function": {7: "node"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
-    "sparse": {1: "tensor", 2: "tensor"},
-    "tensor": {13: "entry"},
-}
-_LOCATION_KEY = b"\x0a\x08location"
-_SMALL_MESSAGE_BYTES = 2**16
 _MAX_TEXT_BYTES = 2**20
 _PATH_LIKE = re.compile(r"[\w./ -]{1,200}")
 _HAS_SUFFIX = re.compile(r".+\.[A-Za-z]\w*")
@@ -34,7 +23,7 @@ def references(file: Path) -> frozenset[str]:
     try:
         if suffix == ".onnx":
             with file.open("rb") as stream:
-                found.update(_external_data(stream, "model", size))
+                found.update(external_files(stream, size))
         elif suffix == ".py" and size <= _MAX_TEXT_BYTES:
             for node in ast.walk(ast.parse(file.read_bytes())):
                 found.update(_modules(node), _data_paths(node))
@@ -62,50 +51,6 @@ def _triton_files(config: Any) -> Iterator[str]:
     for sample in config.model_warmup:
         files = filter(None, (given.input_data_file for given in sample.inputs.values()))
         yield from (f"warmup/{name}" for name in files)
-
-
-def _external_data(stream: BinaryIO, message: str, end: int) -> Iterator[str]:
-    """Seeks past the weights: reading them costs gigabytes, and a map of a file that is being
-    overwritten kills the process."""
-    start = stream.tell()
-    if end - start <= _SMALL_MESSAGE_BYTES:
-        if _LOCATION_KEY not in stream.read(end - start):
-            return
-        stream.seek(start)
-    texts = {}
-    for number, size in _sized_fields(stream, end):
-        if message == "entry":
-            texts[number] = stream.read(min(size, 4096))
-        elif inner := _ONNX_FIELDS[message].get(number):
-            yield from _external_data(stream, inner, stream.tell() + size)
-    if texts.get(1) == b"location":
-        yield texts.get(2, b"").decode()
-
-
-def _sized_fields(stream: BinaryIO, end: int) -> Iterator[tuple[int, int]]:
-    """Yields the number and size of each length-delimited field, with `stream` at its start."""
-    while stream.tell() < end:
-        number, kind = divmod(_varint(stream), 8)
-        if not number or kind not in (0, 1, 2, 5):
-            raise ValueError("not a protobuf message")
-        size = {1: 8, 5: 4}.get(kind) or _varint(stream)
-        after = stream.tell() + (size if kind else 0)
-        if after > end:
-            raise ValueError("cut short")
-        if kind == 2:
-            yield number, size
-        stream.seek(after)
-
-
-def _varint(stream: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := stream.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise ValueError("cut short")
 
 
 def _modules(node: ast.AST) -> Iterator[str]:
