@@ -6,14 +6,13 @@ from carpool_server.settings.layers import Layer
 from carpool_server.settings.model import (
     BatchingSettings,
     ExecutionSettings,
-    InputSettings,
     ModelSettings,
-    OutputSettings,
     VersionSettings,
-    WarmupSettings,
 )
 from carpool_server.settings.reading import read_model_settings, read_server_settings
 from carpool_server.settings.server import ConfiguredModel, PoolSettings, ServerSettings
+from carpool_server.settings.tensors import InputSettings, OutputSettings
+from carpool_server.settings.warmup import WarmupInput, WarmupRequest, WarmupSettings
 
 __all__ = [
     "BatchingSettings",
@@ -29,6 +28,8 @@ __all__ = [
     "ServerSettings",
     "SettingsError",
     "VersionSettings",
+    "WarmupInput",
+    "WarmupRequest",
     "WarmupSettings",
     "read_model_settings",
     "read_server_settings",

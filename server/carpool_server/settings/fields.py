@@ -20,8 +20,8 @@ from pydantic.fields import FieldInfo
 from carpool_batching.dtypes import NUMPY_DTYPES
 from carpool_server.names import NAME_RULE, is_name
 
-BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
-MIB = BYTE_UNITS["MiB"]
+_BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
+MIB = _BYTE_UNITS["MiB"]
 ANY_NAME = "NAME"
 """Stands, in a key's path, for a name that the user chooses."""
 
@@ -51,8 +51,8 @@ def all_keys(table: type[Table], path: tuple[str, ...] = ()) -> Iterator[tuple[s
 def _byte_count(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if size := re.fullmatch(rf"([0-9]{{1,18}}) ?({'|'.join(BYTE_UNITS)})", value):
-        return int(size[1]) * BYTE_UNITS[size[2]]
+    if size := re.fullmatch(rf"([0-9]{{1,18}}) ?({'|'.join(_BYTE_UNITS)})", value):
+        return int(size[1]) * _BYTE_UNITS[size[2]]
     raise ValueError(f'expected a number of bytes or a size such as "64 MiB", got {value!r}')
 
 
@@ -87,7 +87,8 @@ def _listed(value: Any) -> Any:
 
 
 # The upper bounds keep values within what gRPC's options and the system's timers take.
-Count = Annotated[StrictInt, Field(ge=1, lt=2**31)]
+MAX_COUNT = 2**31 - 1
+Count = Annotated[StrictInt, Field(ge=1, lt=MAX_COUNT + 1)]
 Bytes = Annotated[StrictInt, Field(ge=1), BeforeValidator(_byte_count)]
 Duration = Annotated[float, Field(strict=True, ge=0, le=10**9, allow_inf_nan=False)]
 Port = Annotated[StrictInt, Field(ge=0, le=65535)]

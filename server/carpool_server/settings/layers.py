@@ -13,7 +13,8 @@ from pydantic import ValidationError
 
 from carpool_server.settings.errors import SettingsError, explain
 from carpool_server.settings.fields import Table
-from carpool_server.settings.model import VERSION_POLICIES, ModelSettings, bounds_fit, reshape_fits
+from carpool_server.settings.model import VERSION_POLICIES, ModelSettings
+from carpool_server.settings.tensors import bounds_fit, reshape_fits
 
 TableT = TypeVar("TableT", bound=Table)
 Values = dict[str, Any]

@@ -1,40 +1,30 @@
 """The settings of one model. To add a key, add a field with a description."""
 
-import math
 import re
 from itertools import pairwise
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    StrictBool,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching import BatchingOptions
 from carpool_batching.pool import DEFAULT_POOL
+from carpool_server.backends import LoadOptions
 from carpool_server.settings.fields import (
-    MIB,
-    ONE_OR_MANY,
     Bytes,
     Count,
-    Dtype,
     Duration,
-    LocalPath,
     Name,
-    Shape,
     Table,
     Text,
     Texts,
     Version,
 )
 from carpool_server.settings.graph import GraphSettings
+from carpool_server.settings.tensors import InputSettings, OutputSettings
+from carpool_server.settings.warmup import WarmupSettings
 
-DEFAULT_MAX_BATCH_SIZE = 256
-SAMPLE_SUFFIXES = (".npz", ".npy", ".json")
+# A key that is only passed on has the default of the option that it becomes.
+_BATCHING, _LOADING = BatchingOptions(), LoadOptions()
 
 
 def _rising(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -73,14 +63,8 @@ def _file_name(name: str) -> str:
     return name
 
 
-def _sample_file(path: Path) -> Path:
-    if path.suffix.lower() not in SAMPLE_SUFFIXES:
-        raise ValueError(f"expected a {', '.join(SAMPLE_SUFFIXES)} file, got {path.name!r}")
-    return path
-
-
 def _largest_allowed(keys: dict[str, Any]) -> int:
-    return max(keys.get("allowed_batch_sizes", ()), default=DEFAULT_MAX_BATCH_SIZE)
+    return max(keys.get("allowed_batch_sizes", ()), default=_BATCHING.max_batch_size)
 
 
 class BatchingSettings(Table):
@@ -106,14 +90,14 @@ class BatchingSettings(Table):
         "the fixed policy; leave it out for the learned one.",
     )
     max_batch_bytes: Bytes = Field(
-        default=64 * MIB, description="The most input in one merged batch."
+        default=_BATCHING.max_batch_bytes, description="The most input in one merged batch."
     )
     max_queued_rows: Count = Field(
-        default=4096,
+        default=_BATCHING.max_queued_rows,
         description="Past this many waiting rows, requests are refused as UNAVAILABLE.",
     )
     max_queued_bytes: Bytes = Field(
-        default=512 * MIB,
+        default=_BATCHING.max_queued_bytes,
         description="Past this much waiting input, requests are refused as UNAVAILABLE.",
     )
     pad: dict[str, Annotated[bool | int | float | str, BeforeValidator(_scalar)]] = Field(
@@ -126,7 +110,7 @@ class BatchingSettings(Table):
         '`hidden = "ids"`.',
     )
     rerun_failed: StrictBool = Field(
-        default=True,
+        default=_BATCHING.rerun_failed,
         description="When a merged batch fails, run its requests again apart, so that only the "
         "one at fault fails.",
     )
@@ -168,12 +152,18 @@ class ExecutionSettings(Table):
         "is `process` for Python models and `thread` for others.",
     )
     device: Annotated[str | tuple[str, ...], BeforeValidator(_devices)] = Field(
-        default="cpu", description="`cpu`, `cuda`, `cuda:N`, or a list of these to share one queue."
+        default=_LOADING.device,
+        description="`cpu`, `cuda`, `cuda:N`, or a list of these to share one queue.",
     )
     intra_op_threads: Count | None = Field(
         default=None,
         description="The most threads that one run may use, up to the pool's own "
         "`intra_op_threads` if it gives one. Left out, the pool decides.",
+    )
+    memory_arena: StrictBool = Field(
+        default=_LOADING.memory_arena,
+        description="Whether ONNX Runtime keeps the CPU memory of its largest run for later ones. "
+        "Without it, each run allocates and frees its own.",
     )
     run_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
         default=300.0,
@@ -185,7 +175,7 @@ class ExecutionSettings(Table):
         description="Modules to import first, for the custom operators that they register.",
     )
     tags: Annotated[Texts, Field(min_length=1)] = Field(
-        default=("serve",), description="Which graph of a SavedModel to load."
+        default=_LOADING.tags, description="Which graph of a SavedModel to load."
     )
     signature: Text | None = Field(
         default=None, description="Serve only this one of a SavedModel's signatures."
@@ -200,66 +190,6 @@ class ExecutionSettings(Table):
     @property
     def devices(self) -> tuple[str, ...]:
         return (self.device,) if isinstance(self.device, str) else self.device
-
-
-class OutputSettings(Table):
-    dtype: Dtype | None = Field(
-        default=None, description=f"One of {', '.join(f'`{name}`' for name in NUMPY_DTYPES)}."
-    )
-    shape: Shape | None = Field(
-        default=None,
-        description="The size of each dimension; -1 is free. A leading -1 says that rows are "
-        "independent.",
-    )
-    reshape: Shape | None = Field(
-        default=None,
-        description="The shape on the model's side, if it is not the `shape` that callers see. "
-        "Their free dimensions pair up in order.",
-    )
-
-    @model_validator(mode="after")
-    def _reshape_fits_shape(self) -> Self:
-        if not reshape_fits(self.shape, self.reshape):
-            raise ValueError(
-                "reshape needs a shape with as many elements, and as many free dimensions"
-            )
-        return self
-
-
-def reshape_fits(shape: Shape | None, reshape: Shape | None) -> bool:
-    return reshape is None or (
-        shape is not None
-        and shape.count(-1) == reshape.count(-1)
-        and math.prod(shape) == math.prod(reshape)
-    )
-
-
-class InputSettings(OutputSettings):
-    optional: StrictBool = Field(
-        default=False,
-        description="For TorchScript: the argument has a default, and may be left out.",
-    )
-    max_shape: Shape | None = Field(
-        default=None,
-        description="The largest size of each dimension; -1 is unbounded. With `[-1, 512]`, 513 "
-        "tokens is the caller's error and never reaches the model.",
-    )
-
-    @model_validator(mode="after")
-    def _bounds_fit_shape(self) -> Self:
-        if not bounds_fit(self.shape, self.max_shape):
-            raise ValueError(
-                "max_shape needs one entry for each dimension of shape, none below a fixed size"
-            )
-        return self
-
-
-def bounds_fit(shape: Shape | None, max_shape: Shape | None) -> bool:
-    if shape is None or max_shape is None:
-        return True
-    return len(shape) == len(max_shape) and all(
-        most == -1 or size <= most for size, most in zip(shape, max_shape, strict=True)
-    )
 
 
 class VersionSettings(Table):
@@ -285,43 +215,6 @@ class VersionSettings(Table):
 
 
 VERSION_POLICIES = ("latest", "all", "specific")
-
-
-class WarmupInput(Table):
-    shape: tuple[Count, ...] = Field(default=(), description="The size of each dimension.")
-    data: Literal["zeros", "random"] = Field(
-        default="zeros", description="`zeros`, or `random` for made-up values."
-    )
-    file: LocalPath | None = Field(
-        default=None,
-        description="In place of `data`: raw little-endian values, repeated to fill the shape. "
-        "Each string follows its length in four bytes.",
-    )
-
-
-class WarmupRequest(Table):
-    count: Count = Field(default=1, description="How many times to run it.")
-    inputs: dict[str, WarmupInput] = Field(default={}, description="One input of that request.")
-
-
-class WarmupSettings(Table):
-    enabled: StrictBool = Field(default=True, description="Whether to warm the model up.")
-    timeout_s: Annotated[Duration, Field(gt=0)] = Field(
-        default=15.0,
-        description="If a run on made-up inputs takes longer than this, or than `run_timeout_s`, "
-        "the model is loaded afresh and served without them.",
-    )
-    requests: tuple[WarmupRequest, ...] = Field(
-        default=(),
-        description="Warm-up requests given by their shapes, each under a `[[warmup.requests]]`.",
-    )
-    samples: Annotated[
-        tuple[Annotated[LocalPath, AfterValidator(_sample_file)], ...], ONE_OR_MANY
-    ] = Field(
-        default=(),
-        description="`.npz`, `.npy` or `.json` files of requests to use in place of made-up "
-        "ones, relative to the settings file.",
-    )
 
 
 class ModelSettings(Table):

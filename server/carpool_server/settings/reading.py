@@ -11,6 +11,7 @@ from carpool_server.settings.fields import MIB, Table
 from carpool_server.settings.layers import Layer, TableT, combine
 from carpool_server.settings.model import ModelSettings
 from carpool_server.settings.server import ServerSettings
+from carpool_server.settings.writers import wait_if_just_emptied
 
 MAX_FILE_BYTES = 4 * MIB
 _FLAGS = "the command line"
@@ -54,6 +55,7 @@ def read_model_settings(
 def read_text(file: Path) -> str:
     """The content of a settings file of any syntax. Raises `SettingsError`."""
     try:
+        wait_if_just_emptied(file)
         with file.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:

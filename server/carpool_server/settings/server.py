@@ -91,6 +91,9 @@ class ServerSettings(Table):
         description="Past this sum of HTTP bodies being read or served, more are refused as "
         "UNAVAILABLE. It is never less than `max_request_bytes`.",
     )
+    max_connections: Annotated[Count, Field(lt=2**31)] = Field(
+        default=8192, description="Past this many connections to a port, more are closed at once."
+    )
     max_open_streams: Count = Field(
         default=1024, description="Past this many gRPC streams, more are refused as UNAVAILABLE."
     )

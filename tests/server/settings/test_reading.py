@@ -1,7 +1,6 @@
 import pickle
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -171,8 +170,8 @@ def test_a_fault_in_the_config_file(server, text, message):
 
 def test_the_reference_page_is_current_and_its_examples_are_valid(model, server):
     script = ROOT / "scripts" / "generate_settings_reference.py"
-    subprocess.run([sys.executable, script, "--check"], check=True)
     page = (ROOT / "docs" / "settings.md").read_text()
+    assert page == runpy.run_path(script)["page"]()
     of_model, of_server = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert model(of_model).versions.labels == {"stable": 3}
     assert server(of_server).models["minilm"].execution.pool == "big"
