@@ -27,11 +27,13 @@ class RowForm:
     """A row lacks the leading dimension of each tensor in which that is free, or is 1.
 
     With `whole`, rows are requests and answers as they are. `note` hears of what is not an error.
+    With `only_inputs`, a column that is not an input is one.
     """
 
     spec: SessionSpec
     whole: bool = False
     note: Callable[[str], object] = lambda _: None
+    only_inputs: bool = False
     _has_noted_columns: bool = field(default=False, init=False)
 
     @property
@@ -47,16 +49,18 @@ class RowForm:
 
     def inputs_among(self, columns: Collection[str]) -> list[str]:
         """Other columns, such as ids and labels, are left out."""
+        others = [name for name in columns if name not in self.spec.inputs]
+        if others and self.only_inputs:
+            raise InvalidInput(f"unknown input {others[0]!r}; expected {listed(self.spec.inputs)}")
         if missing := [name for name in self.required if name not in columns]:
             raise InvalidInput(
                 f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
             )
-        inputs = [name for name in columns if name in self.spec.inputs]
-        if len(inputs) < len(columns) and not self._has_noted_columns:
+        if others and not self._has_noted_columns:
             self._has_noted_columns = True
-            others = listed(name for name in columns if name not in inputs)
-            self.note(f"leaving out {others}, as the model's inputs are {listed(self.spec.inputs)}")
-        return inputs
+            inputs = listed(self.spec.inputs)
+            self.note(f"leaving out {listed(others)}, as the model's inputs are {inputs}")
+        return [name for name in columns if name in self.spec.inputs]
 
     def row_rank(self, name: str) -> int | None:
         tensor = self.spec.inputs[name]

@@ -1,15 +1,15 @@
-"""Rows from JSON and JSON Lines: each an object of inputs by name, or the only input's value."""
+"""Feeds from JSON and JSON Lines: each an object of inputs by name, or the only input's value."""
 
-import base64
 import io
 import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from carpool_batching import InvalidInput
+from carpool_batching import InvalidInput, Tensors
 from carpool_server.feeds.form import Row, RowForm, Rows
 from carpool_server.protocols.json_body import kind_of, to_array
+from carpool_server.protocols.json_bytes import decode_b64
 
 MAX_JSON_BYTES = 256 * 2**20
 """For a .json file, and for one line of a .jsonl file. Each is parsed whole."""
@@ -18,13 +18,17 @@ MAX_JSON_BYTES = 256 * 2**20
 def json_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
     if os.fstat(stream.fileno()).st_size > MAX_JSON_BYTES:
         raise InvalidInput(f"a .json file is at most {_limit()}; .jsonl has no such limit")
-    try:
-        values = _as_rows(_parse(stream.read().decode("utf-8-sig")), form)
-    except json.JSONDecodeError as error:
-        fix = "; if each line is a row, name it .jsonl" if error.msg == "Extra data" else ""
-        where = f"line {error.lineno}, column {error.colno}"
-        raise InvalidInput(f"it is not valid JSON at {where}: {_cause(error)}{fix}") from None
+    values = _as_rows(_parse_file(stream, "if each line is a row, name it .jsonl"), form)
     return Rows((_row(value, form) for value in values), len(values))
+
+
+def json_requests(stream: io.BufferedReader, form: RowForm) -> list[Tensors]:
+    """The file is one object of inputs by name, or a list of them."""
+    content = _parse_file(stream, "put several requests in a list")
+    values = content if isinstance(content, list) else [content]
+    if not values or not all(isinstance(value, dict) for value in values):
+        raise InvalidInput('expected inputs by name, as in {"x": [[1, 2]]}, or a list of those')
+    return [_feeds(value, form) for value in values]
 
 
 def json_lines_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
@@ -46,7 +50,7 @@ def _lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
 
 def _line_row(number: int, line: str, form: RowForm) -> Row:
     try:
-        return Row(_row(_parse(line), form).feeds, number)
+        return Row(_feeds(_parse(line), form), number)
     except json.JSONDecodeError as error:
         problem = f"the line is not one JSON value, at column {error.pos + 1}: {_cause(error)}"
         return Row(InvalidInput(problem), number)
@@ -56,15 +60,18 @@ def _line_row(number: int, line: str, form: RowForm) -> Row:
 
 def _row(value: Any, form: RowForm) -> Row:
     try:
-        if not isinstance(value, dict):
-            value = {form.only_input(f"a row must be an object, not {kind_of(value)}"): value}
-        feeds = {
-            name: form.feed(name, to_array(name, value[name], form.spec.inputs[name].dtype))
-            for name in form.inputs_among(value)
-        }
+        return Row(_feeds(value, form))
     except InvalidInput as error:
         return Row(error)
-    return Row(feeds)
+
+
+def _feeds(value: Any, form: RowForm) -> Tensors:
+    if not isinstance(value, dict):
+        value = {form.only_input(f"a row must be an object, not {kind_of(value)}"): value}
+    return {
+        name: form.feed(name, to_array(name, value[name], form.spec.inputs[name].dtype))
+        for name in form.inputs_among(value)
+    }
 
 
 def _as_rows(content: Any, form: RowForm) -> list[Any]:
@@ -95,6 +102,15 @@ def _depth(value: Any) -> int:
     return depth
 
 
+def _parse_file(stream: io.BufferedReader, fix_for_several: str) -> Any:
+    try:
+        return _parse(stream.read().decode("utf-8-sig"))
+    except json.JSONDecodeError as error:
+        fix = f"; {fix_for_several}" if error.msg == "Extra data" else ""
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InvalidInput(f"it is not valid JSON at {where}: {_cause(error)}{fix}") from None
+
+
 def _parse(text: str) -> Any:
     try:
         return _DECODER.decode(text)
@@ -117,12 +133,7 @@ def _object(pairs: list[tuple[str, Any]]) -> Any:
         if key in members:
             raise InvalidInput(f"{key!r:.80} is given twice in one object")
         members[key] = value
-    if list(members) != ["b64"] or not isinstance(members["b64"], str):
-        return members
-    try:
-        return base64.b64decode("".join(members["b64"].split()), validate=True)
-    except ValueError as error:
-        raise InvalidInput(f"a 'b64' value is not base64: {error}") from None
+    return decode_b64(members)
 
 
 def _limit() -> str:

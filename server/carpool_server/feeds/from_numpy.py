@@ -1,9 +1,9 @@
-"""Rows from .npy and .npz files, a piece at a time. Nothing is ever unpickled."""
+"""Feeds from .npy and .npz files, whole or a piece at a time. Nothing is ever unpickled."""
 
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from io import BufferedReader
 from tokenize import TokenError
@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from carpool_batching import InvalidInput
+from carpool_batching import InvalidInput, Tensors
 from carpool_batching.casting import cast
 from carpool_batching.dtypes import NUMPY_DTYPES, Array
 from carpool_server.feeds.form import Row, RowForm, Rows
@@ -24,8 +24,7 @@ _DAMAGE = (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, Run
 
 
 def numpy_rows(stream: BufferedReader, form: RowForm) -> Rows:
-    with _damage_explained():
-        columns = {name: _Column(name, member) for name, member in _members(stream, form).items()}
+    columns = _columns(stream, form)
     for name, column in columns.items():
         _check_fit(name, column, form)
     lengths = {column.shape[0] for column in columns.values()}
@@ -33,6 +32,19 @@ def numpy_rows(stream: BufferedReader, form: RowForm) -> Rows:
         each = ", ".join(f"{name!r} has {column.shape[0]}" for name, column in columns.items())
         raise InvalidInput(f"its arrays need as many rows each, but {each}")
     return Rows(_rows(columns, form), max(lengths, default=0))
+
+
+def numpy_request(
+    stream: BufferedReader, form: RowForm, check_size: Callable[[int], None]
+) -> Tensors:
+    """The whole file as one request. `check_size` gets its inflated size, before it is read."""
+    columns = _columns(stream, form)
+    check_size(sum(math.prod(column.shape) * column.dtype.itemsize for column in columns.values()))
+    with _damage_explained():
+        return {
+            name: cast(name, column.read(column.shape), form.spec.inputs[name].dtype)
+            for name, column in columns.items()
+        }
 
 
 class _Column:
@@ -46,31 +58,34 @@ class _Column:
         if self.dtype.hasobject:
             raise InvalidInput(
                 f"the array for {name!r} holds pickled Python objects, which are not read; save "
-                "text with .astype(str), and rows of different lengths as JSON Lines"
+                "text with .astype(str), and rows of different lengths as JSON"
             )
-        if not self.shape or min(self.shape) < 0:
-            raise InvalidInput(f"the array for {name!r} has no first dimension of rows")
-        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if min(self.shape, default=0) < 0:
+            raise ValueError("its shape is negative")
+        self.row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def rows_per_piece(self) -> int:
         # In Fortran order each row is spread over the whole file.
-        self._step = self.shape[0] if self._by_column else _PIECE_BYTES // (self._row_bytes or 1)
-        if max(1, self._step) * self._row_bytes > MAX_PIECE_BYTES:
-            raise InvalidInput(
-                f"the array for {name!r} cannot be read in pieces under 2 GiB; save it in C "
-                "order, with numpy.ascontiguousarray"
-            )
+        return max(1, self.shape[0] if self._by_column else _PIECE_BYTES // (self.row_bytes or 1))
+
+    def read(self, shape: tuple[int, ...]) -> Array:
+        size = math.prod(shape) * self.dtype.itemsize
+        if len(data := self._stream.read(size)) < size:
+            raise EOFError("it ends before its last row")
+        return np.ndarray(shape, self.dtype, data, order="F" if self._by_column else "C")
 
     def __iter__(self) -> Iterator[Array]:
         left = self.shape[0]
-        while rows := min(left, max(1, self._step)):
-            data = self._stream.read(rows * self._row_bytes)
-            if len(data) < rows * self._row_bytes:
-                raise EOFError("it ends before its last row")
-            shape = (rows, *self.shape[1:])
-            piece: Array = np.ndarray(
-                shape, self.dtype, data, order="F" if self._by_column else "C"
-            )
+        while rows := min(left, self.rows_per_piece):
+            piece = self.read((rows, *self.shape[1:]))
             yield from (piece[index, ...] for index in range(rows))
             left -= rows
+
+
+def _columns(stream: BufferedReader, form: RowForm) -> dict[str, _Column]:
+    with _damage_explained():
+        return {name: _Column(name, member) for name, member in _members(stream, form).items()}
 
 
 def _members(stream: BufferedReader, form: RowForm) -> dict[str, IO[bytes]]:
@@ -88,6 +103,13 @@ def _members(stream: BufferedReader, form: RowForm) -> dict[str, IO[bytes]]:
 
 def _check_fit(name: str, column: _Column, form: RowForm) -> None:
     """Raises what would otherwise be the error of every row."""
+    if not column.shape:
+        raise InvalidInput(f"the array for {name!r} has no first dimension of rows")
+    if column.rows_per_piece * column.row_bytes > MAX_PIECE_BYTES:
+        raise InvalidInput(
+            f"the array for {name!r} cannot be read in pieces under 2 GiB; save it in C order, "
+            "with numpy.ascontiguousarray"
+        )
     wanted = form.spec.inputs[name]
     cast(name, np.zeros(1, column.dtype), wanted.dtype)
     try:

@@ -1,4 +1,4 @@
-"""Opens a file of rows by its suffix."""
+"""A file of rows that the user has named."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,18 +8,9 @@ from pathlib import Path
 from carpool_batching import InvalidInput, Tensors
 from carpool_server.cli.errors import UserError, catch_typo
 from carpool_server.feeds.form import Row, RowForm, Rows
-from carpool_server.feeds.from_json import json_lines_rows, json_rows
-from carpool_server.feeds.from_numpy import numpy_rows
+from carpool_server.feeds.reading import MAX_SAMPLE_BYTES, blaming, read_rows
 
 MAX_SAMPLE_ROWS = 1000
-MAX_SAMPLE_BYTES = 128 * 2**20
-_READERS = {
-    ".npy": numpy_rows,
-    ".npz": numpy_rows,
-    ".json": json_rows,
-    ".jsonl": json_lines_rows,
-    ".ndjson": json_lines_rows,
-}
 
 
 @contextmanager
@@ -27,14 +18,8 @@ def open_rows(path: Path, form: RowForm) -> Iterator[Rows]:
     """A fault of the whole file is a `UserError`, whether it shows now or part of the way in."""
     catch_typo(path)
     with ExitStack() as open_files:
-        with _blaming(path):
-            stream = open_files.enter_context(path.open("rb"))
-            read = _READERS.get(path.suffix.lower())
-            if read is None:
-                raise InvalidInput("expected a .npy, .npz, .json or .jsonl file")
-            rows = read(stream, form)
-            if rows.total == 0:
-                raise InvalidInput("it has no rows")
+        with blaming(path, UserError):
+            rows = read_rows(path, open_files.enter_context(path.open("rb")), form)
         yield Rows(_blamed(path, rows.each), rows.total)
 
 
@@ -63,17 +48,5 @@ def place(number: int, line: int | None) -> str:
 
 
 def _blamed(path: Path, rows: Iterator[Row]) -> Iterator[Row]:
-    with _blaming(path):
+    with blaming(path, UserError):
         yield from rows
-
-
-@contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or error}; check the path") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
-    except InvalidInput as error:
-        raise UserError(f"{path}: {error}") from None

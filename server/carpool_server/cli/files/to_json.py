@@ -1,6 +1,5 @@
 """Answers as JSON objects of outputs by name, one to a line."""
 
-import base64
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
@@ -10,6 +9,7 @@ from carpool_batching import Tensors, TensorSpec
 from carpool_batching.dtypes import Array
 from carpool_server.cli.errors import UserError
 from carpool_server.protocols.json_body import array_json, dumps
+from carpool_server.protocols.json_bytes import as_text_or_b64
 
 
 class JsonLinesWriter:
@@ -52,11 +52,4 @@ class JsonWriter(JsonLinesWriter):
 def _as_json(name: str, array: Array) -> Any:
     if array.dtype.kind != "O":
         return array_json(name, array)
-    return np.fromiter(map(_as_text, array.flat), object).reshape(array.shape).tolist()
-
-
-def _as_text(value: str | bytes) -> object:
-    try:
-        return value if isinstance(value, str) else value.decode()
-    except UnicodeDecodeError as error:
-        return {"b64": base64.b64encode(error.object).decode()}
+    return np.fromiter(map(as_text_or_b64, array.flat), object).reshape(array.shape).tolist()

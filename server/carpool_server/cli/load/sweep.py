@@ -14,10 +14,11 @@ from carpool_batching import InvalidInput, Tensors, made_up_feeds
 from carpool_client import CarpoolError, Client, DeadlineExceeded, Unavailable
 from carpool_server.cli.connecting import Target
 from carpool_server.cli.errors import UserError
-from carpool_server.cli.files.reading import MAX_SAMPLE_BYTES, read_sample, request_bytes
+from carpool_server.cli.files.reading import read_sample, request_bytes
 from carpool_server.cli.load.generator import Workload, generate
 from carpool_server.cli.load.tally import Step, Tally
 from carpool_server.feeds.form import RowForm
+from carpool_server.feeds.reading import MAX_SAMPLE_BYTES
 
 _MADE_UP_REQUESTS = 8
 _START_SECONDS = 120.0
