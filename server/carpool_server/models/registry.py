@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from carpool_batching import Code, SessionError
 from carpool_server.models.served import ServedVersion
+from carpool_server.names import listed
 
 
 class UnknownModel(SessionError):
@@ -101,9 +102,9 @@ class Registry:
             return entries[model]
         if not started and (self.downloading or not entries):
             raise NotLoaded(Code.UNAVAILABLE, "the server is still looking for its models")
-        known = ", ".join(map(repr, sorted(entries)[:10])) + (", ..." if len(entries) > 10 else "")
+        known = listed(sorted(entries))
         raise UnknownModel(
-            Code.NOT_FOUND, f"unknown model {model[:200]!r}; this server has {known or 'none'}"
+            Code.NOT_FOUND, f"unknown model {model[:200]!r}; this server has {known}"
         )
 
     def resolve(self, model: str, version: int | None = None, label: str = "") -> ServedVersion:

@@ -71,13 +71,13 @@ def test_the_check_can_be_turned_off(tmp_path):
         ("raise InvalidInput('not a real row')", "thread", "not a real row"),
         ("raise SystemExit", "thread", "exit"),
         ("os._exit(3)", "process", "exited with code 3"),
-        ("time.sleep(3600)", "process", "took more than 0.5 s"),
-        ("time.sleep(3600)", "thread", "took more than 0.5 s"),
+        ("time.sleep(3600)", "process", "took more than 0.05 s"),
+        ("time.sleep(3600)", "thread", "took more than 0.05 s"),
     ],
 )
 def test_trouble_with_made_up_inputs_never_fails_the_load(tmp_path, trouble, isolation, reason):
     model = PythonModel(tmp_path, f"if x.max() <= 1: {trouble}\nreturn {{'y': x}}")
-    limit = "[warmup]\ntimeout_s = 0.5" if "sleep" in trouble else ""
+    limit = "[warmup]\ntimeout_s = 0.05" if "sleep" in trouble else ""
     with served(model.folder, TWO_AT_ONCE + limit, isolation) as m:
         assert m.signature.verdict.finding is Finding.UNVERIFIED
         assert "unverified" in m.signature.note

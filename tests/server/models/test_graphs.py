@@ -86,7 +86,7 @@ def test_attributes_feed_a_python_node_and_its_errors_name_it(models):
             def run(self, x, n):
                 if (x < 0).any():
                     raise InvalidInput("x is negative")
-                return {"y": x ** (1 / n[:, None])}
+                return {"y": x ** (1 / n[:, None].clip(1))}
         """,
     )
     write(
@@ -101,7 +101,8 @@ def test_attributes_feed_a_python_node_and_its_errors_name_it(models):
         results.y = { source = "root.y", shape = [-1, 1] }
         """,
     )
-    with serving(models) as server, Client(server.grpc_address, retries=0) as client:
+    flags = {"execution": {"isolation": "thread"}}
+    with serving(models, flags=flags) as server, Client(server.grpc_address, retries=0) as client:
         assert client.run("pipe", {"x": [[4], [14]]})["y"].tolist() == [[2], [3]]
         with pytest.raises(CarpoolError, match="node 'root': x is negative") as raised:
             client.run("pipe", {"x": [[-100]]})

@@ -12,6 +12,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from carpool_client import CarpoolError
 from carpool_server.models.lifecycle import watches
 from carpool_server.models.remote.tree import RemoteTree
+from carpool_server.models.sources import Source
+from carpool_server.settings import ServerSettings
 from support.lifecycle import PATIENCE, driven, put
 
 
@@ -118,6 +120,18 @@ def test_a_restart_serves_the_cache_while_the_url_does_not_answer(store, stall, 
     stall("reconnect")
     with store.serve() as server:
         assert server.answer("m") == 2
+
+
+def test_a_refresh_that_fails_during_a_scan_is_not_reported_as_a_missing_download(
+    store, monkeypatch
+):
+    settings = ServerSettings(cache_dir=store.folder / "cache")
+    watch = watches.RemoteWatch(Source(f"{store.url}/absent.onnx"), settings, None, None)
+    scan = watch._scanner.scan
+    with monkeypatch.context() as patch:
+        patch.setattr(watch._scanner, "scan", lambda: (scan(), watch._refresh())[0])
+        assert watch.scan().problem is None
+    assert "not found" in watch.scan().problem.message
 
 
 def test_a_url_with_nothing_there_says_so_once_and_is_tried_again(store, caplog):

@@ -122,8 +122,9 @@ def test_loading_threads_end_when_idle(tmp_path):
 
 
 @pytest.mark.parametrize(("patience_s", "most"), [(3600, 3), (0.001, MAX_THREADS)])
-def test_workers_go_past_their_size_only_for_slow_jobs(patience_s, most):
-    workers, release = Workers("test", size=3, patience_s=patience_s), threading.Event()
+def test_workers_go_past_their_size_only_for_slow_jobs(monkeypatch, patience_s, most):
+    monkeypatch.setattr("carpool_server.models.lifecycle.workers.PATIENCE_SECONDS", patience_s)
+    workers, release = Workers("test", size=3), threading.Event()
     begun, threads = threading.Semaphore(0), []
 
     def job():
@@ -142,6 +143,6 @@ def test_workers_go_past_their_size_only_for_slow_jobs(patience_s, most):
     assert len(threads) == MAX_THREADS + 10
 
 
-@pytest.mark.parametrize(("cost", "pause"), [(0.001, 1), (0.03, 1.5), (0.1, 2), (2, 8)])
+@pytest.mark.parametrize(("cost", "pause"), [(0.001, 1), (0.015, 1.5), (0.1, 2), (2, 8)])
 def test_costly_scans_are_made_less_often(cost, pause):
     assert pause_between_polls(1.0, cost) == pytest.approx(pause)

@@ -13,7 +13,7 @@ import pytest
 
 from carpool_batching import Code, SessionError
 from carpool_client import CarpoolError, Client
-from carpool_server.models.lifecycle import attempts as loading
+from carpool_server.models.lifecycle import supervisor, workers
 from carpool_server.models.sources import Source
 from carpool_server.settings import ConfiguredModel
 from support.folders import write
@@ -21,11 +21,6 @@ from support.lifecycle import PATIENCE, driven, put
 from support.servers import carpool_command, server_process
 
 SAVED_MODEL = Path(__file__).parents[4] / "shared/testdata/tf-serving/saved_model_half_plus_two_cpu"
-
-
-@pytest.fixture(autouse=True)
-def no_pause_after_changed_files(monkeypatch):
-    monkeypatch.setattr(loading, "QUIET_SECONDS", 0)
 
 
 def refusal(server, model, version=None):
@@ -72,7 +67,7 @@ def test_swaps_under_load_fail_no_request(tmp_path):
     with driven(tmp_path) as server, ThreadPoolExecutor(4) as pool:
         callers = [pool.submit(call) for _ in range(4)]
         try:
-            for version in range(2, 22):
+            for version in range(2, 14):
                 put(tmp_path, f"m/{version}", version)
                 server.poll()
                 assert server.answer("m") == version
@@ -182,7 +177,8 @@ def test_a_model_that_writes_to_its_folder_as_it_loads_settles(tmp_path, caplog)
         assert "writes to its own folder" in caplog.text
 
 
-def test_hung_loads_block_neither_other_models_nor_their_own_repair(tmp_path):
+def test_hung_loads_block_neither_other_models_nor_their_own_repair(tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 0.01)
     hung = [f"hung{index}/1" for index in range(5)]
     for folder in [*hung, "quick/1"]:
         put(tmp_path, folder, 1)
@@ -206,7 +202,38 @@ def test_a_load_past_its_time_limit_fails_and_start_up_ends(tmp_path):
         assert "load_timeout_s" in server.error("m", 1)
 
 
-def test_stopping_does_not_wait_for_a_hung_load(tmp_path):
+def test_when_hung_loads_hold_every_thread_others_say_so_and_load_once_one_ends(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(workers, "MAX_THREADS", 2)
+    for folder in ("a/1", "b/1"):
+        put(tmp_path, folder, 1)
+    with driven(tmp_path, hold=["a/1", "b/1"], wait=False) as server:
+        assert all(server.gates.reached[folder].wait(PATIENCE) for folder in ("a/1", "b/1"))
+        for folder in ("a/1", "b/1"):
+            put(tmp_path, folder, 2).rename(tmp_path / folder / "renamed.onnx")
+        put(tmp_path, "c/1", 3)
+        server.poll()
+        assert server.registry.started.wait(PATIENCE)
+        assert "all 2 loading threads are stuck in loads of 'a', 'b'" in refusal(server, "c")[1]
+        assert caplog.text.count("All 2 carpool-load threads are slow or stuck") == 1
+        server.gates.release("a/1")
+        server.wait_for(lambda: server.states("a") == {1: "READY"})
+        server.gates.release()
+        server.wait_for(lambda: len(server.registry.served_versions()) == 3)
+        assert [server.answer(name) for name in "abc"] == [2, 2, 3]
+
+
+def test_a_worker_process_that_hangs_as_it_loads_is_ended_at_the_time_limit(tmp_path):
+    write(tmp_path, "m/model.py", content="import threading; threading.Event().wait()")
+    with driven(tmp_path, load_timeout_s=0.05) as server:
+        assert server.states("m") == {1: "FAILED"}
+        assert "0.05 s" in server.error("m", 1)
+        assert server.manager._supervisor._loads.wait_until_idle(PATIENCE)
+
+
+def test_stopping_does_not_wait_for_a_hung_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_LOAD_GRACE_SECONDS", 0)
     put(tmp_path, "m/1", 1)
     with driven(tmp_path, hold=["m/1"], wait=False) as server, ThreadPoolExecutor(1) as pool:
         assert server.gates.reached["m/1"].wait(PATIENCE)

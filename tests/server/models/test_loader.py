@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from carpool_batching import PoolOptions, Scheduler
 from carpool_client import CarpoolError
+from carpool_server.backends import DEFAULT_SIGNATURE, backend_for
 from carpool_server.models.loading import copies
 from carpool_server.models.loading.loader import load_version
 from carpool_server.settings import ModelSettings
@@ -216,6 +217,17 @@ def test_a_pool_that_declares_intra_op_threads_caps_its_models(tmp_path, pool, t
         assert m.run(**ROW)["y"][0, 0] == threads
 
 
+@pytest.mark.parametrize(("execution", "is_on"), [({}, True), ({"memory_arena": False}, False)])
+def test_onnx_runtimes_memory_arena(tmp_path, execution, is_on):
+    settings = ModelSettings.model_validate({"execution": execution})
+    path = half_plus_two(tmp_path / "m.onnx", 2)
+    loaded = copies.Copies("m", path, backend_for(path), settings, PoolOptions(1), None)
+    loaded.load()
+    with loaded.session(DEFAULT_SIGNATURE) as session:
+        assert session._runtime.get_session_options().enable_cpu_mem_arena is is_on
+        assert session.run({"x": np.float32([[2, 4]])})["y"].tolist() == [[3, 4]]
+
+
 def test_isolation_is_process_by_default_and_workers_start_together(tmp_path):
     meeting = tmp_path / "meeting"
     meeting.mkdir()
@@ -252,7 +264,8 @@ def test_only_the_guilty_request_in_fifty_fails(tmp_path, trouble, cause):
     model = PythonModel(tmp_path, f"if x.min() < 0: {trouble}\nreturn {{'y': 2 * x}}")
     requests = [{"x": [[n, -1 if n == 23 else 1]]} for n in range(50)]
     limit = "execution.run_timeout_s = 0.5" if "sleep" in trouble else ""
-    with served(model.folder, when_full(5) + limit, "process") as m:
+    # Each halving of a batch that crashes or hangs costs a new process.
+    with served(model.folder, when_full(5 if "raise" in trouble else 2) + limit, "process") as m:
         outcomes = m.run_all(requests)
         assert (m.version.restarts() > 0) == ("raise" not in trouble)
         assert metric(m.server, "carpool_batch_size_count") > 10

@@ -1,4 +1,4 @@
-"""Remote sources, against an S3 server on loopback."""
+"""Remote sources, against an S3 server on loopback and fsspec's in-memory file system."""
 
 import io
 import itertools
@@ -12,7 +12,7 @@ from pathlib import Path
 import boto3
 import numpy as np
 import pytest
-import s3fs
+from fsspec.implementations.memory import MemoryFileSystem
 from moto.server import ThreadedMotoServer
 
 from carpool_server.backends import LoadOptions, backend_for
@@ -48,9 +48,22 @@ def s3(tmp_path_factory):
 
 
 class Bucket:
+    def __init__(self, protocol, cache_dir):
+        self.cache_dir, self.name = cache_dir, f"bucket{next(bucket_numbers)}"
+        self.url = f"{protocol}://{self.name}"
+
+    def scanner(self, key, **options):
+        return RemoteScanner(f"{self.url}/{key}", cache_dir=self.cache_dir, **options)
+
+    def cached(self):
+        tops = self.cache_dir.glob(f"*/files/{self.name}")
+        return {str(p.relative_to(top)) for top in tops for p in top.rglob("*") if p.is_file()}
+
+
+class S3Bucket(Bucket):
     def __init__(self, client, cache_dir):
-        self.client, self.cache_dir = client, cache_dir
-        self.name = f"bucket{next(bucket_numbers)}"
+        super().__init__("s3", cache_dir)
+        self.client = client
         client.create_bucket(Bucket=self.name)
 
     def put(self, *keys, content=b"x"):
@@ -60,17 +73,23 @@ class Bucket:
     def delete(self, key):
         self.client.delete_object(Bucket=self.name, Key=key)
 
-    def scanner(self, key, **options):
-        return RemoteScanner(f"s3://{self.name}/{key}", cache_dir=self.cache_dir, **options)
 
-    def cached(self):
-        tops = self.cache_dir.glob(f"*/files/{self.name}")
-        return {str(p.relative_to(top)) for top in tops for p in top.rglob("*") if p.is_file()}
+class MemoryBucket(Bucket):
+    def put(self, *keys, content=b"x"):
+        MemoryFileSystem().pipe({f"{self.url}/{key}": content for key in keys})
 
 
 @pytest.fixture
 def bucket(s3, tmp_path):
-    return Bucket(s3, tmp_path / "cache")
+    return S3Bucket(s3, tmp_path / "cache")
+
+
+@pytest.fixture
+def store(tmp_path):
+    """Far quicker than S3, for what does not depend on the kind of store."""
+    store = MemoryBucket("memory", tmp_path / "cache")
+    yield store
+    MemoryFileSystem().rm(store.url, recursive=True)
 
 
 def refreshed(scanner, **options):
@@ -81,16 +100,16 @@ def refreshed(scanner, **options):
 @contextmanager
 def failing_download(name, error):
     """Cuts off the download of one file half way."""
-    get_file = s3fs.S3FileSystem._get_file
+    get_file = MemoryFileSystem.get_file
 
-    async def flaky(self, remote, local, **options):
+    def flaky(self, remote, local, **options):
         if remote.endswith(name):
             Path(local).write_bytes(b"half")
             raise error
-        await get_file(self, remote, local, **options)
+        get_file(self, remote, local, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(s3fs.S3FileSystem, "_get_file", flaky)
+        patch.setattr(MemoryFileSystem, "get_file", flaky)
         yield
 
 
@@ -141,45 +160,45 @@ def test_a_refresh_follows_the_bucket_and_leaves_the_rest_untouched(bucket):
     assert model.versions[3].path.read_bytes() == b"y"
 
 
-def test_only_selected_versions_are_downloaded(bucket):
+def test_only_selected_versions_are_downloaded(store):
     def newest(model):
         assert model.settings_file.read_bytes() == b"x"
         return [max(model.versions)]
 
-    bucket.put("m/1/model.pt", "m/2/model.pt", "m/carpool.toml")
-    scanner = bucket.scanner("m")
+    store.put("m/1/model.pt", "m/2/model.pt", "m/carpool.toml")
+    scanner = store.scanner("m")
     assert summary(refreshed(scanner, select=newest)) == {"m": {2: "model.pt"}}
-    bucket.put("m/3/model.pt")
+    store.put("m/3/model.pt")
     assert summary(refreshed(scanner, select=newest)) == {"m": {2: "model.pt", 3: "model.pt"}}
 
 
-def test_a_cut_download_publishes_nothing_of_its_version_and_blocks_no_other(bucket):
+def test_a_cut_download_publishes_nothing_of_its_version_and_blocks_no_other(store):
     files = ["r/a/1/saved_model.pb", "r/a/1/variables/v"]
-    bucket.put(*files)
-    scanner = bucket.scanner("r")
+    store.put(*files)
+    scanner = store.scanner("r")
     before = refreshed(scanner).models["a"].versions[1]
-    bucket.put(*files, "r/a/2/saved_model.pb", "r/a/2/variables/v", "r/b/model.pt", content=b"y")
+    store.put(*files, "r/a/2/saved_model.pb", "r/a/2/variables/v", "r/b/model.pt", content=b"y")
     with failing_download("/v", ConnectionResetError("reset")):
-        scanner = bucket.scanner("r")
-        with pytest.raises(SourceError, match=r"s3://.*/r/a/1.*reset"):
+        scanner = store.scanner("r")
+        with pytest.raises(SourceError, match=r"memory://.*/r/a/1.*reset"):
             scanner.refresh()
     assert summary(scanner.scan()) == {"a": {1: "1", 2: "UNREADABLE"}, "b": {1: "model.pt"}}
     assert scanner.scan().models["a"].versions[1] == before
-    assert summary(refreshed(bucket.scanner("r")))["a"] == {1: "1", 2: "2"}
+    assert summary(refreshed(store.scanner("r")))["a"] == {1: "1", 2: "2"}
 
 
-def test_a_crash_while_publishing_is_finished_by_the_next_refresh(bucket, monkeypatch):
+def test_a_crash_while_publishing_is_finished_by_the_next_refresh(store, monkeypatch):
     def crash(source, target):
         raise KeyboardInterrupt
 
-    bucket.put("m/1/model.pt")
+    store.put("m/1/model.pt")
     with monkeypatch.context() as patch:
         patch.setattr(cache, "_move", crash)
         with pytest.raises(KeyboardInterrupt):
-            bucket.scanner("m").refresh()
-    assert summary(bucket.scanner("m").scan()) == "UNREADABLE"
+            store.scanner("m").refresh()
+    assert summary(store.scanner("m").scan()) == "UNREADABLE"
     with failing_download("model.pt", AssertionError("downloaded twice")):
-        assert summary(refreshed(bucket.scanner("m"))) == {"m": {1: "model.pt"}}
+        assert summary(refreshed(store.scanner("m"))) == {"m": {1: "model.pt"}}
 
 
 def test_a_url_that_is_missing_is_named(bucket):
@@ -189,14 +208,14 @@ def test_a_url_that_is_missing_is_named(bucket):
     assert summary(scanner.scan()) == "UNREADABLE"
 
 
-def test_a_terminal_gets_a_progress_bar(bucket, monkeypatch):
+def test_a_terminal_gets_a_progress_bar(store, monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
             return True
 
-    bucket.put("m.onnx")
+    store.put("m.onnx")
     monkeypatch.setattr(sys, "stderr", Terminal())
-    bucket.scanner("m.onnx").refresh()
+    store.scanner("m.onnx").refresh()
     assert "m.onnx:   0%" in sys.stderr.getvalue()
 
 

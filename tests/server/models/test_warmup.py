@@ -61,14 +61,15 @@ def test_a_mapped_models_samples_have_rows(tmp_path):
     ("body", "sample", "cause"),
     [
         ("raise ValueError('too cold')", '{"x": [[1, 2]]}', "with x.json failed: the model raised"),
-        ("time.sleep(3600)", '{"x": [[1, 2]]}', "took more than 0.2 s"),
+        ("time.sleep(3600)", '{"x": [[1, 2]]}', "took more than 0.05 s"),
         ("return {'y': x}", '{"x": [[1, 2, 3]]}', "x.json: input 'x' has shape [1, 3]"),
     ],
 )
 def test_a_rejected_sample_fails_the_load(tmp_path, body, sample, cause):
     model = PythonModel(tmp_path, body)
     (model.folder / "x.json").write_text(sample)
-    with served(model.folder, 'warmup.samples = "x.json"\nexecution.run_timeout_s = 0.2') as m:
+    limit = "execution.run_timeout_s = 0.05" if "sleep" in body else ""
+    with served(model.folder, f'warmup.samples = "x.json"\n{limit}') as m:
         assert cause in m.error
 
 

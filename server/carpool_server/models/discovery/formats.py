@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.models.discovery.found import Fault
 from carpool_server.models.discovery.tree import Listing, split_suffix
+from carpool_server.names import listed
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # Triton keeps a SavedModel, or an ONNX model with its weights, in a folder with one of these names.
 _MODEL_FOLDERS = ("model.savedmodel", "model.onnx")
 _UNSUPPORTED = {
@@ -93,8 +93,8 @@ def choose(listing: Listing, any_script: bool) -> Choice:
 def _only(names: Sequence[str]) -> Choice | None:
     if len(names) <= 1:
         return Choice(names[0]) if names else None
-    listed = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
     return Choice(
         fault=Fault.AMBIGUOUS,
-        reason=f"any of {listed} could be the model; keep one, or serve one by its own path",
+        reason=f"any of {listed(names, 5)} could be the model; keep one, or serve one by its own "
+        "path",
     )

@@ -54,6 +54,15 @@ class FoundModel:
     settings_fingerprint: int = 0
     """Changes when either settings file does."""
 
+    @property
+    def settings_files(self) -> list[Path]:
+        return [file for file in (self.settings_file, self.triton_config) if file]
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether its problem leaves it unclear what is there."""
+        return self.problem is not None and self.problem.fault is not Fault.EMPTY
+
 
 @dataclass(frozen=True)
 class Scan:
@@ -61,6 +70,13 @@ class Scan:
 
     models: Mapping[str, FoundModel] = field(default_factory=dict)
     problem: Problem | None = None
+
+    def read_errors(self) -> list[Problem]:
+        """Those of its models and their versions."""
+        problems: list[Problem | None] = []
+        for model in self.models.values():
+            problems += [model.problem, *(version.problem for version in model.versions.values())]
+        return [problem for problem in problems if problem and problem.fault is Fault.UNREADABLE]
 
 
 def by_name(models: Iterable[FoundModel]) -> dict[str, FoundModel]:
@@ -72,11 +88,13 @@ def by_name(models: Iterable[FoundModel]) -> dict[str, FoundModel]:
 
 
 def _settle(rivals: list[FoundModel]) -> FoundModel:
+    if len(rivals) == 1:
+        return rivals[0]
     # An empty `bert/` beside `bert.onnx` is no rival to it.
     serious = {
         model.path: model
         for model in rivals
-        if model.settings_file or not model.problem or model.problem.fault is not Fault.EMPTY
+        if model.settings_file or not model.problem or model.is_in_doubt
     }
     first = next(iter(serious.values()), rivals[0])
     if len(serious) <= 1:

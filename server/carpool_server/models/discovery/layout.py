@@ -9,7 +9,7 @@ from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 
-from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.models.discovery import formats
 from carpool_server.models.discovery.found import (
     Fault,
@@ -168,7 +168,7 @@ class Finder:
     def _file_model(self, path: str) -> FoundModel:
         folder, filename = split(path)
         stem, suffix = split_suffix(filename)
-        if filename in formats.SAVED_MODEL_FILES:
+        if filename in SAVED_MODEL_FILES:
             version = FoundVersion(Path(folder), Path(folder))
         elif suffix in MODEL_SUFFIXES:
             version = FoundVersion(Path(folder), Path(path), owns_folder=False)

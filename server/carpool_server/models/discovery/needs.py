@@ -5,8 +5,7 @@ import posixpath
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from carpool_server.backends import MODEL_SUFFIXES
-from carpool_server.models.discovery.formats import SAVED_MODEL_FILES
+from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.models.discovery.found import FoundVersion
 from carpool_server.models.discovery.tree import Tree, split, split_suffix
 

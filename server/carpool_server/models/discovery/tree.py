@@ -6,10 +6,14 @@ Paths are absolute strings, because a scan handles thousands a second and `Path`
 import os
 import re
 import stat
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Protocol, TypeVar
 
 from carpool_server.backends import MODEL_SUFFIXES
+
+_Seen = TypeVar("_Seen", bound=Hashable)
 
 _IGNORED = re.compile(
     r"\..*|.*~|.*\.(tmp|temp|part|partial|crdownload|incomplete|bak|swp|log|pyc)|nohup\.out"
@@ -67,24 +71,78 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 
 class LocalTree:
+    """Remembers what it has seen. Checking that again costs far less than making sense of it."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[Callable[[str], Hashable], str, Hashable]] = set()
+
     def list(self, folder: str) -> Listing:
-        files, folders = [], []
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                try:
-                    if entry.is_file():
-                        files.append(entry.name)
-                        continue
-                    if entry.is_dir():
-                        folders.append(entry.name)
-                        continue
-                except OSError:
-                    pass
-                if entry.is_symlink():
-                    # A link to a volume that is away must show as unreadable, not as deleted.
-                    wanted = (*MODEL_SUFFIXES, ".toml", ".pb", ".pbtxt")
-                    (files if entry.name.lower().endswith(wanted) else folders).append(entry.name)
-        return Listing.of(files, folders)
+        return Listing.of(*self._see(_entries, folder))
 
     def is_folder(self, path: str) -> bool:
-        return stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116
+        return self._see(_is_folder, path)
+
+    def fingerprint(self, files: Iterable[str | Path]) -> int:
+        """Changes when any of the files is written, replaced, made or removed. With none, 0."""
+        stamps = []
+        for file in map(str, files):
+            with suppress(OSError):
+                stamps.append((file, self._see(_stamp, file)))
+        return hash(tuple(stamps)) if stamps else 0
+
+    def has_changed(self) -> bool:
+        """Whether anything that was asked since `forget` would now get another answer."""
+        return any(_answer(look, path) != seen for look, path, seen in self._seen)
+
+    def forget(self) -> None:
+        self._seen.clear()
+
+    def _see(self, look: Callable[[str], _Seen], path: str) -> _Seen:
+        try:
+            seen = look(path)
+        except OSError as error:
+            self._seen.add((look, path, error.strerror))
+            raise
+        self._seen.add((look, path, seen))
+        return seen
+
+
+def fingerprint(files: Iterable[str | Path]) -> int:
+    return LocalTree().fingerprint(files)
+
+
+def _answer(look: Callable[[str], Hashable], path: str) -> Hashable:
+    try:
+        return look(path)
+    except OSError as error:
+        return error.strerror
+
+
+def _entries(folder: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    files, folders = [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            try:
+                if entry.is_file():
+                    files.append(entry.name)
+                    continue
+                if entry.is_dir():
+                    folders.append(entry.name)
+                    continue
+            except OSError:
+                pass
+            if entry.is_symlink():
+                # A link to a volume that is away must show as unreadable, not as deleted.
+                wanted = (*MODEL_SUFFIXES, ".toml", ".pb", ".pbtxt")
+                (files if entry.name.lower().endswith(wanted) else folders).append(entry.name)
+    return tuple(files), tuple(folders)
+
+
+def _is_folder(path: str) -> bool:
+    return stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116
+
+
+def _stamp(file: str) -> tuple[int, ...]:
+    # The mode and owner are in, so that a load that lacked permission is retried once it has it.
+    info = os.stat(file)  # noqa: PTH116
+    return info.st_size, info.st_mtime_ns, info.st_ino, info.st_mode, info.st_uid, info.st_gid

@@ -46,6 +46,7 @@ class Loading:
     registry: Registry
     scheduler: Scheduler
     hooks: LoadHooks
+    timeout_s: float
 
     def run(self, attempt: Attempt) -> Loaded | Failure:
         """Never raises. A `Failure` holds no exception, whose frames would keep a model alive."""
@@ -94,7 +95,9 @@ class Loading:
         if found.path is None:
             served = load_graph(name, number, settings, self.registry, self.scheduler)
         else:
-            served = load_version(name, number, found.path, settings, self.scheduler)
+            served = load_version(
+                name, number, found.path, settings, self.scheduler, self.timeout_s
+            )
         try:
             self.hooks.before_publish(served, found.folder)
         except BaseException:

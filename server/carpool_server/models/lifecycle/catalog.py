@@ -5,14 +5,15 @@ offer that it had, with the reason added. One thread at a time may call `look` o
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from carpool_server.models.discovery.found import Fault, FoundModel, Problem, Scan, by_name
 from carpool_server.models.discovery.named_file import with_named_file
-from carpool_server.models.discovery.scanner import fingerprint
+from carpool_server.models.discovery.tree import fingerprint
 from carpool_server.models.lifecycle.config_file import ConfigFile
 from carpool_server.models.lifecycle.recipes import Offer, make_offer
 from carpool_server.models.lifecycle.version_policy import plan_versions
@@ -26,6 +27,7 @@ from carpool_server.settings import (
     ServerSettings,
     SettingsError,
     read_model_settings,
+    writers,
 )
 
 logger = logging.getLogger(__name__)
@@ -35,11 +37,11 @@ logger = logging.getLogger(__name__)
 class _Known:
     """What was worked out for a model, and from what, so that an idle poll repeats none of it."""
 
-    offer: Offer
+    offer: Offer = field(default_factory=Offer)
     offer_from: object = None
     settings: ModelSettings | None = None
     """The last that could be read."""
-    settings_from: object = None
+    settings_from: tuple[int, ConfiguredModel | None] | None = None
     settings_error: str = ""
     was_missing: bool = False
 
@@ -64,7 +66,7 @@ class Catalog:
         self._watches: Mapping[Source, LocalWatch | RemoteWatch] = {}
         self._scans: Mapping[Source, Scan] = {}
         self._problems: dict[Source, Problem | None] = {}
-        self._known: dict[str, _Known] = {}
+        self._known: defaultdict[str, _Known] = defaultdict(_Known)
 
     @property
     def suspects_a_removal(self) -> bool:
@@ -97,14 +99,17 @@ class Catalog:
         """`at_start`, it raises `SourceError` for a path that cannot be read.
 
         While `patient`, a model must be missing twice running, as it may be about to be replaced.
+        It pauses where a settings file has changed, to see that the writing is over.
         """
         self._follow_config_file()
-        self._scans = {s: self._scan(s, w, at_start) for s, w in self._watches.items()}
-        found = by_name(model for scan in self._scans.values() for model in scan.models.values())
-        for name, configured in self._settings.models.items():
-            if name not in found and configured.graph:
-                found[name] = FoundModel(name, Path(name))
-        offers = {name: self._offer(model) for name, model in found.items()}
+        found = before = self._find(at_start)
+        if any(map(self._has_new_settings_files, found.values())):
+            writers.pause()
+            found = self._find(at_start)
+        offers = {}
+        for name, model in found.items():
+            seen = before[name].settings_fingerprint if name in before else None
+            offers[name] = self._offer(model, seen == model.settings_fingerprint)
         for name, known in list(self._known.items()):
             offer = offers.get(name)
             missing = known.offer.recipes and not (offer and offer.recipes)
@@ -129,6 +134,20 @@ class Catalog:
             except SourceError as error:
                 logger.error("The settings stay as they were: %s", error)
 
+    def _find(self, at_start: bool) -> dict[str, FoundModel]:
+        self._scans = {s: self._scan(s, w, at_start) for s, w in self._watches.items()}
+        found = by_name(model for scan in self._scans.values() for model in scan.models.values())
+        for name, configured in self._settings.models.items():
+            if name not in found and configured.graph:
+                found[name] = FoundModel(name, Path(name))
+        return found
+
+    def _has_new_settings_files(self, model: FoundModel) -> bool:
+        read_from = self._known[model.name].settings_from
+        if read_from is None or model.is_in_doubt:
+            return False
+        return model.settings_fingerprint != read_from[0]
+
     def _scan(self, source: Source, watch: LocalWatch | RemoteWatch, at_start: bool) -> Scan:
         scan = watch.scan()
         problem, before = scan.problem, self._problems.get(source)
@@ -145,12 +164,12 @@ class Catalog:
             return scan
         return Scan({n: FoundModel(n, Path(source.location), problem=problem) for n in names})
 
-    def _offer(self, model: FoundModel) -> Offer:
-        known = self._known.setdefault(model.name, _Known(Offer()))
-        if model.problem and model.problem.fault is not Fault.EMPTY:
+    def _offer(self, model: FoundModel, settings_are_still: bool) -> Offer:
+        known = self._known[model.name]
+        if model.problem and model.is_in_doubt:
             known.offer_from = None
             return replace(known.offer, error=model.problem.message)
-        self._update_settings(model, known)
+        self._update_settings(model, known, settings_are_still)
         settings = known.settings
         if settings is None:
             return Offer(error=known.settings_error)
@@ -164,17 +183,22 @@ class Catalog:
                 remote.request_refresh()
         return replace(offer, error=known.settings_error or offer.error)
 
-    def _update_settings(self, model: FoundModel, known: _Known) -> None:
+    def _update_settings(self, model: FoundModel, known: _Known, are_still: bool) -> None:
         settings_from = model.settings_fingerprint, self._settings.models.get(model.name)
-        if settings_from != known.settings_from:
-            known.settings_from, known.settings_error = settings_from, ""
-            try:
-                known.settings = self._read_settings(model)
-            except SettingsError as error:
-                known.settings_error = str(error)
-            except Exception as error:  # Even so, one model's file must not end the others' poll.
-                logger.exception("Reading the settings of model %s raised", model.name)
-                known.settings_error = f"its settings cannot be read: {error!r}"
+        if settings_from == known.settings_from:
+            return
+        settings, problem = known.settings, ""
+        try:
+            settings = self._read_settings(model)
+        except SettingsError as error:
+            problem = str(error)
+        except Exception as error:  # Even so, one model's file must not end the others' poll.
+            logger.exception("Reading the settings of model %s raised", model.name)
+            problem = f"its settings cannot be read: {error!r}"
+        are_still &= fingerprint(model.settings_files) == model.settings_fingerprint
+        if are_still or known.settings_from is None:
+            known.settings, known.settings_error = settings, problem
+            known.settings_from = settings_from
 
     def _read_settings(self, model: FoundModel) -> ModelSettings:
         triton = model.triton_config

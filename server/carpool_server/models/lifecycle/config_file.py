@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from carpool_server.models.discovery.scanner import fingerprint
-from carpool_server.settings import ServerSettings, SettingsError, read_server_settings
+from carpool_server.models.discovery.tree import fingerprint
+from carpool_server.settings import ServerSettings, SettingsError, read_server_settings, writers
 
 logger = logging.getLogger(__name__)
 
@@ -18,16 +18,27 @@ class ConfigFile:
         self._last_read: ServerSettings | None = None
 
     def read_if_changed(self) -> ServerSettings | None:
-        """Gives None for a broken file too, and says so once."""
-        before, self._fingerprint = self._fingerprint, fingerprint([self._path])
-        if before == self._fingerprint:
+        """Gives None for a file that is being written, and for a broken one, which it logs once."""
+        files = [self._path]
+        seen = fingerprint(files)
+        if seen == self._fingerprint:
             return None
-        try:
-            settings = read_server_settings(self._path)
-        except SettingsError as error:
-            logger.error("The settings stay as they were: %s", error)
+        if self._fingerprint is not None:
+            writers.pause()
+        settings = self._read()
+        if fingerprint(files) != seen:
+            return None
+        self._fingerprint = seen
+        if isinstance(settings, str):
+            logger.error("The settings stay as they were: %s", settings)
             return None
         last, self._last_read = self._last_read or settings, settings
         if fixed := [k for k, value in settings if k != "models" and value != getattr(last, k)]:
             logger.warning("%s: a change to %s needs a restart", self._path, ", ".join(fixed))
         return settings
+
+    def _read(self) -> ServerSettings | str:
+        try:
+            return read_server_settings(self._path)
+        except SettingsError as error:
+            return str(error)

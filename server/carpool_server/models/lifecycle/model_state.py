@@ -1,7 +1,7 @@
 """One model's versions, and what to do next about them. It has no threads and reads no files.
 
-The manager tells it what has happened, then calls `step`, publishes `entry`, and only then closes
-the copies that the step gave up.
+The supervisor tells it what has happened, then calls `step`, publishes `entry`, and only then
+closes the copies that the step gave up.
 """
 
 import logging
@@ -44,13 +44,17 @@ class ModelState:
         return any(version.closing for version in self._versions.values())
 
     @property
+    def is_pipeline(self) -> bool:
+        return self.offer is not None and self.offer.is_pipeline
+
+    @property
     def waiting_for(self) -> set[str]:
         """The models that a pipeline lacks."""
         return {n for v in self._versions.values() if v.failure for n in v.failure.waiting_for}
 
     def observe(self, offer: Offer | None) -> bool:
         """Takes in a poll, and says whether it calls for a step."""
-        due = offer != self.offer
+        due = offer is not self.offer and offer != self.offer
         self.offer = offer
         for version in self._versions.values():
             if version.failure and version.failure.passing and version.failed_from:
@@ -61,6 +65,14 @@ class ModelState:
         """Has the versions that failed tried again, although nothing has changed."""
         for version in self._versions.values():
             version.failed_from = None
+
+    def thread_freed(self) -> bool:
+        """Tells it that a load that had hung has ended. True if a step is due."""
+        due = False
+        for version in self._versions.values():
+            if version.failure and version.failure.lacked_a_thread:
+                version.failed_from, due = None, True
+        return due
 
     def neighbour_changed(self, name: str) -> bool:
         """Tells a pipeline that another model serves something new. True if a step is due."""

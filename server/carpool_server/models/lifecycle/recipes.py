@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from carpool_server.models.discovery.found import Fault, FoundModel, FoundVersion
-from carpool_server.models.discovery.scanner import fingerprint
+from carpool_server.models.discovery.found import FoundModel, FoundVersion
+from carpool_server.models.discovery.tree import fingerprint
 from carpool_server.settings import ModelSettings, VersionSettings
 
 
@@ -40,7 +40,7 @@ class Offer:
 
 def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
     versions, problem = model.versions, model.problem
-    if settings.graph and (problem is None or problem.fault is Fault.EMPTY):
+    if settings.graph and not model.is_in_doubt:
         # It needs no files. Triton's have empty version folders.
         versions = {number: FoundVersion(found.folder) for number, found in versions.items()}
         versions, problem = versions or {1: FoundVersion(model.path)}, None

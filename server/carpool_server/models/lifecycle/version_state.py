@@ -6,6 +6,7 @@ version's own has been abandoned, and whatever comes of it is thrown away.
 """
 
 import enum
+import math
 from dataclasses import dataclass
 
 from carpool_server.models.lifecycle.recipes import Recipe
@@ -48,7 +49,7 @@ class Attempt:
     name: str
     number: int
     recipe: Recipe
-    started: float | None = None
+    started: float = math.inf
     """When a thread took it up."""
     outdated: bool = False
     """A model that this pipeline may use has changed since, so a failure would prove nothing."""
@@ -61,6 +62,8 @@ class Failure:
     """The files were in flux, so the next poll tries again even if they look as they did."""
     waiting_for: frozenset[str] = frozenset()
     """The models that a pipeline lacks."""
+    lacked_a_thread: bool = False
+    """It never began, since loads that had hung held every thread."""
 
 
 class VersionState:

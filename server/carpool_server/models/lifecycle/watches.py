@@ -90,14 +90,15 @@ class RemoteWatch:
             self._changed.notify()
 
     def scan(self) -> Scan:
+        # Read first, so that a refresh that ends meanwhile does not seem older than the scan.
+        complaint, has_tried = self._complaint, self._answered > 0
         scan = self._scanner.scan()
         self._is_cached = not scan.problem
-        complaint = self._complaint
         # With nothing in the cache, the scan's own problem says the same.
         if self._is_cached and complaint not in ("", self._complaint_logged):
             logger.warning("Serving from the cache: %s", complaint)
         self._complaint_logged = complaint
-        if scan.problem and not complaint and not self._answered:
+        if scan.problem and not (complaint or has_tried):
             return Scan()
         # Nothing is ever pruned down to an empty cache, so someone else has cleared it.
         return Scan(problem=replace(scan.problem, fault=Fault.UNREADABLE)) if scan.problem else scan

@@ -9,19 +9,20 @@ from collections.abc import Callable
 logger = logging.getLogger(__name__)
 
 MAX_THREADS = 32
+PATIENCE_SECONDS = 1.0
 
 
 class Workers:
-    """Runs `size` jobs at once, in order. One that outlasts `patience_s` stops counting.
+    """Runs `size` jobs at once, in order. One that outlasts `PATIENCE_SECONDS` stops counting.
 
     So slow jobs delay the rest by that long and no more, until there are `MAX_THREADS` of them.
     Threads end when nothing is waiting. They are daemons, since a job cannot be interrupted.
     """
 
-    def __init__(self, name: str, size: int, patience_s: float = 1.0) -> None:
+    def __init__(self, name: str, size: int) -> None:
+        self.max_threads = MAX_THREADS
         self._name = name
         self._size = size
-        self._patience_s = patience_s
         self._changed = threading.Condition()  # Guards the rest.
         self._waiting: deque[Callable[[], object]] = deque()
         # When each thread took up the job that it has.
@@ -41,18 +42,25 @@ class Workers:
 
     def _dispatch(self) -> None:
         with self._changed:
+            has_warned = False
             while self._waiting:
-                if self._prompt_jobs() >= self._size or not self._start_thread():
-                    self._changed.wait(self._patience_s / 4)
+                is_full = len(self._busy_since) >= self.max_threads
+                if is_full and not has_warned:
+                    has_warned = True
+                    logger.warning(
+                        "All %d %s threads are slow or stuck, so other models must wait for one",
+                        self.max_threads,
+                        self._name,
+                    )
+                if is_full or self._prompt_jobs() >= self._size or not self._start_thread():
+                    self._changed.wait(PATIENCE_SECONDS / 4)
             self._is_dispatching = False
 
     def _prompt_jobs(self) -> int:
-        cutoff = time.monotonic() - self._patience_s
+        cutoff = time.monotonic() - PATIENCE_SECONDS
         return sum(since > cutoff for since in self._busy_since.values())
 
     def _start_thread(self) -> bool:
-        if len(self._busy_since) >= MAX_THREADS:
-            return False
         # In a list, because a thread keeps its arguments, and so would keep the job, until it ends.
         first = [self._waiting[0]]
         thread = threading.Thread(target=self._work, args=(first,), name=self._name, daemon=True)

@@ -26,9 +26,6 @@ from carpool_server.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
 
-# A worker process that takes longer than this to load counts as failed.
-_WORKER_START_SECONDS = 600.0
-
 _Copy = Mapping[str, Session]
 
 
@@ -36,13 +33,20 @@ class Copies:
     """Holds nothing until `load`. Whatever `load` raises, `close` frees what it had loaded."""
 
     def __init__(
-        self, name: str, path: Path, backend: Backend, settings: ModelSettings, pool: PoolOptions
+        self,
+        name: str,
+        path: Path,
+        backend: Backend,
+        settings: ModelSettings,
+        pool: PoolOptions,
+        start_timeout: float | None,
     ) -> None:
         execution = settings.execution
         self._name = name
         self._path = path
         self._backend = backend
         self._settings = settings
+        self._start_timeout = start_timeout
         self._isolated = execution.isolation == "process" or (
             execution.isolation is None and backend.name == "python"
         )
@@ -156,7 +160,7 @@ class Copies:
             partial(self._backend.load, self._path, self._options(device)),
             name=self._name,
             run_timeout=self._settings.execution.run_timeout_s,
-            start_timeout=_WORKER_START_SECONDS,
+            start_timeout=self._start_timeout,
             intra_op_threads=self._intra_op_threads,
         )
 
@@ -165,6 +169,7 @@ class Copies:
         return LoadOptions(
             device=device,
             intra_op_threads=self._intra_op_threads,
+            memory_arena=settings.execution.memory_arena,
             attrs=settings.attrs,
             imports=settings.execution.imports,
             tags=settings.execution.tags,

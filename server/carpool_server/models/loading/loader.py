@@ -21,14 +21,22 @@ logger = logging.getLogger(__name__)
 
 
 def load_version(
-    name: str, number: int, path: Path, settings: ModelSettings, scheduler: Scheduler
+    name: str,
+    number: int,
+    path: Path,
+    settings: ModelSettings,
+    scheduler: Scheduler,
+    timeout_s: float | None = None,
 ) -> ServedVersion:
-    """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind."""
+    """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
+
+    A worker process that takes `timeout_s` to load is killed. A thread cannot be.
+    """
     backend, meters = backend_for(path), VersionMeters()
     with ExitStack() as on_failure:
         try:
             pool = scheduler.pool(settings.execution.pool)
-            copies = Copies(name, path, backend, settings, pool.options)
+            copies = Copies(name, path, backend, settings, pool.options, timeout_s)
             on_failure.callback(copies.close)
             copies.load()
             blueprints = _blueprints(copies, settings)

@@ -1,7 +1,7 @@
 """Keeps a local copy of the models at a URL, and scans it."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -79,7 +79,7 @@ class RemoteScanner:
             place = f" ({error.filename!r})" if error.filename else ""
             scan = Scan(problem=Problem(Fault.UNREADABLE, message + place))
         self._remote = scan
-        problems = [scan.problem] if scan.problem else _unreadable_parts(scan.models.values())
+        problems = [scan.problem] if scan.problem else scan.read_errors()
         if problems:
             raise SourceError(self._tree.shown(problems[0].message))
 
@@ -107,8 +107,7 @@ class RemoteScanner:
         return replace(model, versions=versions)
 
     def _settings_files(self, model: FoundModel) -> list[str]:
-        files = filter(None, (model.settings_file, model.triton_config))
-        return [needed for file in files for needed in self._needs.follow(str(file))]
+        return [needed for file in model.settings_files for needed in self._needs.follow(str(file))]
 
     def _version_files(self, version: FoundVersion, path: Path) -> list[str]:
         files = self._needs.of(version, path)
@@ -141,16 +140,9 @@ class RemoteScanner:
         return problem and replace(problem, message=self._tree.shown(problem.message))
 
 
-def _unreadable_parts(models: Iterable[FoundModel]) -> list[Problem]:
-    parts: list[FoundModel | FoundVersion] = []
-    for model in models:
-        parts += [model, *model.versions.values()]
-    return [p.problem for p in parts if p.problem and p.problem.fault is Fault.UNREADABLE]
-
-
 def _places_in_doubt(model: FoundModel) -> list[Path]:
     """Folders whose copies stay as they are, because what should replace them is not clear."""
-    if model.problem and model.problem.fault is not Fault.EMPTY:
+    if model.is_in_doubt:
         return [model.path.parent if model.path.is_file() else model.path]
     return [
         version.folder

@@ -9,12 +9,12 @@ from carpool_server.models.triton.ensemble import as_pipeline
 from carpool_server.models.triton.support import THREAD_PARAMETERS, ignored, refusals
 from carpool_server.models.triton.text import NOT_GIVEN, parse_config
 from carpool_server.settings import Layer, SettingsError
+from carpool_server.settings.fields import MAX_COUNT
 from carpool_server.settings.reading import read_text
 
 logger = logging.getLogger(__name__)
 
 _Table = dict[str, Any]
-_MAX_COUNT = 2**31 - 1
 
 
 def translate_config(path: Path, model_name: str) -> Layer:
@@ -75,7 +75,7 @@ def _batching(config: Any) -> _Table:
     if requests := dynamic.default_queue_policy.max_queue_size:
         # Triton counts requests, on each level. This refuses none that it would have taken.
         rows = requests * max(most, 1) * max(dynamic.priority_levels, 1)
-        table["max_queued_rows"] = min(rows, _MAX_COUNT)
+        table["max_queued_rows"] = min(rows, MAX_COUNT)
     return table
 
 

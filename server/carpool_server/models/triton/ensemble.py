@@ -8,10 +8,10 @@ from typing import Any
 
 from carpool_batching.graph.wiring import ATTRS
 
-Table = dict[str, Any]
+_Table = dict[str, Any]
 
 
-def as_pipeline(config: Any, tables: Table) -> Table:
+def as_pipeline(config: Any, tables: _Table) -> _Table:
     """`tables` are the settings that `config` would give a plain model. Raises `ValueError`."""
     for field in ("instance_group", "model_warmup"):
         if getattr(config, field):
@@ -24,7 +24,7 @@ def as_pipeline(config: Any, tables: Table) -> Table:
     return {**tables, "inputs": {}, "outputs": {}, "execution": {}, "graph": graph}
 
 
-def _graph(steps: Iterable[Any], inputs: Table, outputs: Table) -> Table:
+def _graph(steps: Iterable[Any], inputs: _Table, outputs: _Table) -> _Table:
     nodes = _named(steps, inputs)
     sources = {name: name for name in inputs}
     for node, step in nodes.items():
@@ -59,7 +59,7 @@ def _named(steps: Iterable[Any], inputs: Iterable[str]) -> dict[str, Any]:
     return nodes
 
 
-def _node(name: str, step: Any, sources: Mapping[str, str]) -> Table:
+def _node(name: str, step: Any, sources: Mapping[str, str]) -> _Table:
     if step.model_namespace:
         raise ValueError(f"step {name!r} has a model_namespace, and Carpool has no namespaces")
     node = {

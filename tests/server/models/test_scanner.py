@@ -1,12 +1,13 @@
 """A version's fingerprint changes with what it needs, and with nothing else."""
 
+import errno
 import os
 
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from carpool_server.models.discovery import scanner as repository
+from carpool_server.models.discovery import scanner as scanning
 from carpool_server.models.discovery.references import references
 from carpool_server.models.discovery.scanner import Scanner
 from support import models
@@ -92,7 +93,7 @@ def test_a_python_models_own_folder(tmp_path):
 
 
 def test_a_python_folder_too_large_to_watch_falls_back_on_imports(tmp_path, monkeypatch):
-    monkeypatch.setattr(repository, "MAX_WATCHED_ENTRIES", 3)
+    monkeypatch.setattr(scanning, "MAX_WATCHED_ENTRIES", 3)
     write(tmp_path, "model.py", "a", "b", "c", content="import helpers")
     assert noticed(Scanner(tmp_path), tmp_path, "a", "helpers.py") == ["helpers.py"]
 
@@ -130,7 +131,26 @@ def test_settings_have_a_fingerprint_of_their_own(tmp_path, name):
 
 def test_an_unchanged_model_is_opened_once(tmp_path, monkeypatch):
     opened = []
-    monkeypatch.setattr(repository, "references", lambda file: opened.append(file) or frozenset())
+    monkeypatch.setattr(scanning, "references", lambda file: opened.append(file) or frozenset())
     scanner = Scanner(write(tmp_path, "m/1/model.onnx"))
     assert scanner.scan() == scanner.scan() == scanner.scan()
     assert opened == [tmp_path / "m/1/model.onnx"]
+
+
+def test_a_scan_of_unchanged_files_is_not_worked_out_again(tmp_path):
+    scanner = Scanner(write(tmp_path, "m/1/model.onnx"))
+    first = scanner.scan()
+    assert scanner.scan() is first
+    write(tmp_path, "m/2/model.onnx")
+    assert list(scanner.scan().models["m"].versions) == [1, 2]
+
+
+def test_a_read_that_fails_once_is_tried_again(tmp_path, monkeypatch):
+    def fail(file):
+        raise OSError(errno.EIO, "Input/output error")
+
+    scanner = Scanner(write(tmp_path, "m/1/model.onnx"))
+    with monkeypatch.context() as patch:
+        patch.setattr(scanning, "references", fail)
+        assert summary(scanner.scan()) == {"m": {1: "UNREADABLE"}}
+    assert summary(scanner.scan()) == {"m": {1: "model.onnx"}}

@@ -1,0 +1,250 @@
+"""Carries out what each `ModelState` decides, and publishes the outcome in the registry.
+
+Loads and unloads run on `Workers`, and report back under the lock, which guards every `ModelState`
+and orders all writes to the registry. Nothing slow runs under that lock.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from carpool_batching import Code, SessionError
+from carpool_batching.cpus import usable_cpus
+from carpool_server.models.lifecycle.attempts import Loaded, Loading
+from carpool_server.models.lifecycle.change_log import log_changes
+from carpool_server.models.lifecycle.memory import Sweeper, mapping_large_blocks
+from carpool_server.models.lifecycle.model_state import ModelState
+from carpool_server.models.lifecycle.recipes import Offer
+from carpool_server.models.lifecycle.version_state import Attempt, Failure
+from carpool_server.models.lifecycle.watches import RemoteWatch
+from carpool_server.models.lifecycle.workers import Workers
+from carpool_server.models.registry import ModelEntry
+from carpool_server.models.served import ServedVersion
+from carpool_server.names import listed
+
+logger = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+"""How often what depends on the time is checked, during start-up or while a caller waits."""
+# How long `close` waits for loads that are under way. Their results are thrown away.
+_LOAD_GRACE_SECONDS = 1.0
+
+
+class Supervisor:
+    """`remotes` gives the URLs that a model comes from, or all of them for `None`."""
+
+    def __init__(
+        self, loading: Loading, remotes: Callable[[str | None], list[RemoteWatch]]
+    ) -> None:
+        self.stopping = threading.Event()
+        self._loading = loading
+        self._registry = loading.registry
+        self._remotes = remotes
+        self._loads = Workers("carpool-load", size=max(2, min(usable_cpus(), 4)))
+        self._unloads = Workers("carpool-unload", size=4)
+        self._sweeper = Sweeper(self.stopping)
+        self._lock = threading.Condition()  # Guards the rest.
+        self._models: dict[str, ModelState] = {}
+        # The attempts that hold a thread, given up on or not.
+        self._running: dict[Attempt, ModelState] = {}
+        self._closing: dict[int, ServedVersion] = {}
+
+    @property
+    def is_loading(self) -> bool:
+        return not self._loads.wait_until_idle(0)
+
+    def observe(self, offers: Mapping[str, Offer], only: str | None) -> None:
+        """Takes in a poll, for one model or for all."""
+        with self._lock:
+            names = [only] if only is not None else list({**self._models, **offers})
+            for name in names:
+                if name in offers and name not in self._models:
+                    self._models[name] = ModelState(name)
+            models = [self._models[name] for name in names if name in self._models]
+            self._advance([model for model in models if model.observe(offers.get(model.name))])
+
+    def settle(self) -> None:
+        self._wait_until(self._is_settled)
+
+    def load(self, name: str) -> ModelEntry:
+        """Returns once the model's loads have ended, well or not."""
+        with self._lock:
+            model = self._model(name)
+            model.held = False
+            model.forgive()
+            self._advance([model])
+            self._wait_until(lambda: self._is_settled(name))
+            return model.entry()
+
+    def unload(self, name: str) -> None:
+        with self._lock:
+            model = self._model(name)
+            model.held = True
+            self._advance([model])
+            self._wait_until(lambda: not model.is_closing)
+
+    def give_up_on_hung_loads(self) -> None:
+        """Fails those that are past their time, and those that such loads leave no thread for."""
+        limit = self._loading.timeout_s
+        overdue = Failure(f"it was still loading after {limit:g} s, which is load_timeout_s")
+        with self._lock:
+            cutoff = time.monotonic() - limit
+            failed = []
+            for attempt, model in self._running.items():
+                if model.owns(attempt) and attempt.started < cutoff:
+                    model.failed(attempt, overdue)
+                    failed.append(model)
+            self._advance(failed + self._fail_loads_without_a_thread())
+
+    def close(self, timeout: float) -> bool:
+        with self._lock:
+            served = [] if self.stopping.is_set() else self._registry.served_versions()
+            self.stopping.set()
+            self._lock.notify_all()
+            to_abort = [*served, *self._closing.values()]
+        for remote in self._remotes(None):
+            remote.stop()
+        for version in to_abort:
+            version.abort()
+        for version in served:
+            self._unloads.submit(version.close)
+        closed = self._unloads.wait_until_idle(timeout)
+        self._loads.wait_until_idle(min(timeout, _LOAD_GRACE_SECONDS))
+        return closed
+
+    def _fail_loads_without_a_thread(self) -> list[ModelState]:
+        hung = [model.name for attempt, model in self._running.items() if not model.owns(attempt)]
+        if len(hung) < self._loads.max_threads:
+            return []
+        failure = Failure(
+            f"all {len(hung)} loading threads are stuck in loads of {listed(sorted(set(hung)))} "
+            "that never ended; it is tried again if one ends, or else restart the server",
+            lacked_a_thread=True,
+        )
+        waiting = [model for model in self._models.values() if model.attempts]
+        for model in waiting:
+            for attempt in model.attempts:
+                model.failed(attempt, failure)
+        return waiting
+
+    def _model(self, name: str) -> ModelState:
+        self._registry.entry(name)  # Raises for a name that is unknown.
+        return self._models[name]
+
+    def _is_settled(self, name: str | None = None) -> bool:
+        models = (m for m in self._models.values() if name in (None, m.name))
+        busy = any(remote.is_busy for remote in self._remotes(name))
+        return not (busy or any(model.attempts for model in models))
+
+    def _may_yet_load(self, names: Iterable[str]) -> bool:
+        """Whether any of these models, or any that they wait for, is being fetched or loaded."""
+        wanted = list(names)
+        for name in wanted:  # It grows as it is walked.
+            if model := self._models.get(name):
+                wanted += model.waiting_for.difference(wanted)
+            elif any(remote.is_busy for remote in self._remotes(None)):
+                return True
+        return not all(map(self._is_settled, wanted))
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        with self._lock:
+            while not condition():
+                if self.stopping.is_set():
+                    raise SessionError(Code.UNAVAILABLE, "the server is shutting down")
+                self._lock.wait(TICK_SECONDS)
+
+    def _advance(self, models: Iterable[ModelState]) -> None:
+        """Steps the models that something has happened to, then the pipelines that may care."""
+        if self.stopping.is_set():
+            return
+        while changed := self._step(models):
+            pipelines = [m for m in self._models.values() if m.is_pipeline]
+            models = [
+                pipeline
+                for pipeline in pipelines
+                if sum(pipeline.neighbour_changed(n) for n in changed if n != pipeline.name)
+            ]
+        for model in self._models.values():
+            if (
+                model.is_pipeline
+                and model.waiting_for
+                and not self._may_yet_load(model.waiting_for)
+            ):
+                model.report_failures()
+        if not self._registry.started.is_set() and self._is_settled():
+            self._registry.finish_start()
+        self._lock.notify_all()
+
+    def _step(self, models: Iterable[ModelState]) -> list[str]:
+        """Returns the names of those that now route requests differently."""
+        steps = {model: model.step() for model in models}
+        before = {m: self._registry.entries.get(m.name, ModelEntry(name=m.name)) for m in steps}
+        after = {model: entry for model in steps if (entry := model.entry()) != before[model]}
+        if after:
+            self._registry.publish(*after.values())
+        for model, entry in after.items():
+            log_changes(before[model], entry)
+            # The version to fall back on may not be in the cache. The fetching thread learns of
+            # the failure from the registry, so it is woken only now.
+            if entry.failed_versions - before[model].failed_versions:
+                for remote in self._remotes(model.name):
+                    remote.request_refresh()
+        for model, step in steps.items():
+            for version in step.close:
+                self._closing[id(version)] = version
+                self._unloads.submit(partial(self._unload, model, id(version)))
+            for attempt in step.load:
+                self._loads.submit(partial(self._load, model, attempt))
+            if model.offer is None and not model.is_closing:
+                del self._models[model.name]
+                self._registry.remove(model.name)
+        return [m.name for m, entry in after.items() if _routes(entry) != _routes(before[m])]
+
+    def _load(self, model: ModelState, attempt: Attempt) -> None:
+        with self._lock:
+            if self.stopping.is_set() or not model.owns(attempt):
+                return
+            attempt.started, self._running[attempt] = time.monotonic(), model
+        with mapping_large_blocks():
+            outcome = self._loading.run(attempt)
+        with self._lock:
+            del self._running[attempt]
+            is_wanted = model.owns(attempt) and not self.stopping.is_set()
+            if is_wanted:
+                _record(model, attempt, outcome)
+                self._advance([model])
+            else:
+                self._advance([other for other in self._models.values() if other.thread_freed()])
+        if isinstance(outcome, Loaded) and not is_wanted:
+            outcome.served.close()
+        if isinstance(outcome, Failure) or not is_wanted:
+            self._sweeper.request()
+
+    def _unload(self, model: ModelState, key: int) -> None:
+        """It takes a key, so that no job, frame or traceback outlives the version and holds it."""
+        number = self._closing[key].number
+        try:
+            self._closing[key].close()
+        finally:
+            with self._lock:
+                del self._closing[key]
+                model.closed(number)
+                copy = "'s old copy" if number in model.entry().versions else ""
+                logger.info("Model %s version %d%s unloaded", model.name, number, copy)
+                self._advance([model])
+            self._sweeper.request()
+
+
+def _record(model: ModelState, attempt: Attempt, outcome: Loaded | Failure) -> None:
+    if isinstance(outcome, Failure):
+        model.failed(attempt, outcome)
+        return
+    model.loaded(attempt, *outcome)
+    seconds = time.monotonic() - attempt.started
+    logger.info("Model %s version %d loaded in %.2f s", model.name, attempt.number, seconds)
+
+
+def _routes(entry: ModelEntry) -> object:
+    return entry.versions, entry.default, entry.labels
