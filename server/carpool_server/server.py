@@ -20,11 +20,12 @@ from carpool_server.models.sources import Source
 from carpool_server.observability.health import Health
 from carpool_server.observability.metrics import ServerCollector
 from carpool_server.observability.monitor import Monitor
-from carpool_server.observability.routes import operator_routes
+from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
 from carpool_server.protocols import kserve, native, tf_serving
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
+from carpool_server.transports.fast_lane import replies_together
 from carpool_server.transports.grpc_port import GrpcPort
 from carpool_server.transports.grpc_standard import HEALTH_METHODS
 from carpool_server.transports.http_port import HttpPort
@@ -61,7 +62,8 @@ class Server:
             {
                 n: PoolOptions.fitting(p.threads, p.intra_op_threads)
                 for n, p in settings.pools.items()
-            }
+            },
+            around_callbacks=replies_together,
         )
         self.registry = Registry()
         self.gateway = Gateway(self.registry, self.scheduler)
@@ -99,8 +101,8 @@ class Server:
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
         return [
-            Endpoints(http=operator_routes(self.health, self.metrics, self.status)),
-            Endpoints(probes={*HEALTH_METHODS, "/v2/health/live", "/v2/health/ready"}),
+            Endpoints(probes=HEALTH_METHODS),
+            operator_endpoints(self.health, self.metrics, self.status),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
             self.tf_serving_endpoints(),

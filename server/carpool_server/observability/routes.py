@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
@@ -9,28 +10,30 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, gener
 from carpool_server.observability.health import Health
 from carpool_server.observability.page import build_page
 from carpool_server.observability.status import Status
+from carpool_server.transports.calls import Endpoints
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
 _AS_IT_IS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+# With hundreds of models a report is too slow for the event loop. The loop's own threads may all be
+# decoding large bodies, and that is just when an operator looks.
+_threads = ThreadPoolExecutor(2, "carpool-reports")
 
 
-def operator_routes(
-    health: Health, metrics: CollectorRegistry, status: Status
-) -> list[web.RouteDef]:
-    return [
+def operator_endpoints(health: Health, metrics: CollectorRegistry, status: Status) -> Endpoints:
+    probes = {"/v2/health/live": health.why_not_live, "/v2/health/ready": health.why_not_ready}
+    routes = [
         web.get("/", _status_page()),
         web.get("/status.json", _status_json(status)),
         web.get("/metrics", metrics_page(metrics)),
-        web.get("/v2/health/live", _probe(health.why_not_live)),
-        web.get("/v2/health/ready", _probe(health.why_not_ready)),
+        *(web.get(path, _probe(why_not)) for path, why_not in probes.items()),
     ]
+    return Endpoints(http=routes, probes=probes.keys(), sign_in_pages={"/"})
 
 
 def metrics_page(metrics: CollectorRegistry) -> Handler:
     async def page(request: web.Request) -> web.Response:
-        # With hundreds of models this takes long enough to hold up other requests.
-        body = await asyncio.to_thread(generate_latest, metrics)
+        body = await asyncio.wrap_future(_threads.submit(generate_latest, metrics))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return page
@@ -49,7 +52,7 @@ def _status_page() -> Handler:
 def _status_json(status: Status) -> Handler:
     async def document(request: web.Request) -> web.Response:
         detailed = set(request.query.getall("details")) if "details" in request.query else None
-        text = await asyncio.to_thread(status.document, detailed)
+        text = await asyncio.wrap_future(_threads.submit(status.document, detailed))
         return web.Response(text=text, content_type="application/json", headers=_AS_IT_IS)
 
     return document

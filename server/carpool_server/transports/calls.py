@@ -99,6 +99,8 @@ class Endpoints:
     http: Sequence[RouteDef] = ()
     probes: Set[str] = frozenset()
     """The methods and route patterns that answer anyone."""
+    sign_in_pages: Set[str] = frozenset()
+    """The routes whose page holds no data and asks for a token, so it goes with their 401."""
     management: Set[str] = frozenset()
     """The methods and route patterns that change what is served."""
 
@@ -111,5 +113,6 @@ class Endpoints:
             services=[service for part in parts for service in part.services],
             http=[route for part in parts for route in part.http],
             probes={path for part in parts for path in part.probes},
+            sign_in_pages={path for part in parts for path in part.sign_in_pages},
             management={path for part in parts for path in part.management},
         )

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 _MAX_HANDLER_THREADS = 1024
 # Past its default of 1,000, the core cancels calls that we have not yet picked up, unseen.
 _MAX_PENDING_CALLS = 100_000
+# By default, a client that pings more often than every five minutes is disconnected.
+_MIN_PING_INTERVAL_MS = 5000
 
 
 class GrpcPort:
@@ -127,13 +129,15 @@ def _options(settings: ServerSettings) -> dict[str, int]:
     options = {
         # Or a second server would silently share the port.
         "grpc.so_reuseport": 0,
+        # It counts every call, for a service that is not offered.
+        "grpc.enable_channelz": 0,
+        "grpc.max_allowed_incoming_connections": settings.max_connections,
         # It bounds a compressed message too, while it is being inflated.
         "grpc.max_receive_message_length": settings.max_request_bytes,
         "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
         "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
-        # By default, a client that pings more often than every five minutes is disconnected.
         "grpc.keepalive_permit_without_calls": 1,
-        "grpc.http2.min_ping_interval_without_data_ms": 5000,
+        "grpc.http2.min_ping_interval_without_data_ms": _MIN_PING_INTERVAL_MS,
         "grpc.server_handshake_timeout_ms": math.ceil(settings.read_timeout_s * 1e3),
         "grpc.max_connection_idle_ms": math.ceil(settings.idle_timeout_s * 1e3),
         # A client that has vanished would otherwise hold its streams for two hours.

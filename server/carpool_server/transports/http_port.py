@@ -22,6 +22,30 @@ logger = logging.getLogger(__name__)
 logger.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
 
+class _CappedListener(socket.socket):
+    """Counts connections from `accept`, since aiohttp hears of none until TLS has shaken hands."""
+
+    def __init__(self, listener: socket.socket, most: int) -> None:
+        super().__init__(fileno=listener.detach())
+        self._most = most
+        self._accepted: set[socket.socket] = set()  # Some may have closed.
+        self._refused = 0
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, peer = super().accept()
+        if len(self._accepted) >= self._most:
+            self._accepted = {each for each in self._accepted if each.fileno() >= 0}
+        if len(self._accepted) >= self._most:
+            connection.close()
+            self._refused += 1
+            if self._refused.bit_count() == 1:
+                message = "The HTTP port has its max_connections of %d; %d refused so far"
+                logger.warning(message, self._most, self._refused)
+            raise ConnectionAbortedError  # asyncio takes it for a client that has left.
+        self._accepted.add(connection)
+        return connection, peer
+
+
 class HttpPort:
     def __init__(
         self,
@@ -32,7 +56,8 @@ class HttpPort:
         tls: ssl.SSLContext | None,
         flag: str,
     ) -> None:
-        self._socket = listen(settings.host, settings.http_port, flag)
+        listener = listen(settings.host, settings.http_port, flag)
+        self._socket = _CappedListener(listener, settings.max_connections)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # Connections inherit it. It ends one whose client has stopped reading its reply.
             patience_ms = round(settings.read_timeout_s * 1e3)
@@ -45,7 +70,7 @@ class HttpPort:
         if settings.tls.client_ca:
             application.middlewares.append(demand_certificate(endpoints.probes))
         if guard:
-            application.middlewares.append(demand_token(guard))
+            application.middlewares.append(demand_token(guard, endpoints.sign_in_pages))
         self._runner = web.AppRunner(
             application,
             access_log=None,

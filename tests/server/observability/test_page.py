@@ -1,10 +1,12 @@
 """The status page in headless Chromium."""
 
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from carpool_server import access
 from carpool_server.models.registry import ModelEntry
 from carpool_server.models.served import ServedVersion
 from support.kserve import python_model
@@ -37,15 +39,18 @@ def browser():
 def visit(browser):
     """Opens the page. A script error, a breach of the policy or an outside request fails it."""
     page, complaints = browser.new_page(), []
+    # So that no test waits two seconds for a poll.
+    page.add_init_script("const wait = setTimeout; setTimeout = (f, ms) => wait(f, ms / 10)")
 
     def note(message):
-        if "ERR_CONNECTION" not in message.text:  # It goes on polling as its server stops.
+        # It goes on polling as its server stops, and a 401 is how it learns to ask for a token.
+        if not re.search("ERR_CONNECTION|status of 401", message.text):
             complaints.append(message.text)
 
-    def visit(server, fragment=""):
+    def visit(server):
         root = f"http://{server.http_address}/"
         page.on("request", lambda sent: sent.url.startswith(root) or complaints.append(sent.url))
-        page.goto(root + fragment)
+        page.goto(root)
         return page
 
     page.on("console", note)
@@ -72,6 +77,35 @@ def test_it_shows_a_model_and_follows_it_until_the_server_goes(tmp_path, visit):
         expect(page.locator(".brief td").nth(7)).to_have_text("3")
         waiting.cancel()
     expect(page.get_by_role("status")).to_contain_text("No answer")
+
+
+def test_it_asks_for_a_token_and_keeps_it_while_it_is_good(tmp_path, visit, monkeypatch):
+    monkeypatch.setattr(access, "_REREAD_SECONDS", 0.01)
+    (tokens := tmp_path / "tokens").write_text("open+sesame=")
+
+    def give(token):
+        expect(health).to_have_text("Needs a token")
+        expect(field).to_be_focused()
+        expect(page.locator("main")).to_be_hidden()
+        field.fill(token)
+        field.press("Enter")
+
+    with scripted_server(tmp_path, auth={"tokens_file": tokens}) as scripted:
+        page = visit(scripted.server)
+        health, field = page.get_by_role("status"), page.get_by_label("needs a token")
+        give("wrong")
+        expect(page.get_by_role("alert")).to_be_visible()
+        give(" open+sesame= ")
+        expect(page.locator(".tensors")).to_be_visible()
+        assert "sesame" not in page.url + page.content()
+        page.reload()
+        expect(health).to_have_text("Ready")
+        tokens.write_text("rotated")
+        give("rotated")
+        expect(health).to_have_text("Ready")
+        page.get_by_text("Forget the token").click()
+        expect(health).to_have_text("Needs a token")
+        expect(page.get_by_role("alert")).to_be_hidden()
 
 
 def test_names_errors_and_ids_stay_text(tmp_path, visit):

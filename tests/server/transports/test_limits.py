@@ -4,12 +4,19 @@ import contextlib
 import gzip
 import http.client
 import socket
+import ssl
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import grpc
 import pytest
 from grpc import StatusCode
 
+from carpool_server.protocols.tf_serving import json_tensors
+from carpool_server.transports import grpc_port
+from support.certificates import Authority
 from support.scripted import (
     HOLD,
     OpenStream,
@@ -19,12 +26,14 @@ from support.scripted import (
     request,
     scripted_server,
 )
+from support.servers import http_get, serving
 from support.sessions import PATIENCE
 
 RUN = "/carpool.v1.Inference/Run"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 SETTINGS_ACK = bytes([0, 0, 0, 4, 1, 0, 0, 0, 0])
+PING = bytes([0, 0, 8, 6, 0, 0, 0, 0, 0])
 HALF_THE_HEADERS = bytes([0, 0, 1, 1, 0, 0, 0, 0, 1, 0x83])
 PREDICT = "/v1/models/m:predict"
 
@@ -125,6 +134,68 @@ def test_an_idle_grpc_connection_is_sent_away(tmp_path, more):
             chunk = raw.recv(4096)
             assert chunk
             heard += chunk
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+@pytest.mark.parametrize("port", ["grpc_address", "http_address"])
+def test_connections_past_the_limit_are_closed_until_one_ends(tmp_path, port, tls, caplog):
+    """With TLS, those that hold the places have not even shaken hands."""
+    authority = Authority(tmp_path)
+    files = dict(zip(("cert", "key"), authority.issue("server"), strict=True)) if tls else {}
+    context = ssl.create_default_context(cafile=authority.cert)
+    context.set_alpn_protocols(["h2", "http/1.1"])
+
+    def is_answered():
+        with contextlib.suppress(ConnectionError, ssl.SSLError), connect(address, b"") as raw:
+            with (line := context.wrap_socket(raw, server_hostname="server") if tls else raw):
+                line.sendall(PREFACE)  # The HTTP port answers it too, with a 400.
+                heard = line.recv(1)
+            return bool(heard)
+        return False
+
+    with serving(max_connections=2, tls=files) as server:
+        address = getattr(server, port)
+        with connect(address, b""), connect(address, b"") as second:
+            eventually(lambda: not is_answered())
+            assert not is_answered()
+            assert ("max_connections of 2" in caplog.text) == (port == "http_address")
+            second.close()
+            for _ in range(3):
+                eventually(is_answered)
+
+
+def test_a_client_may_ping_an_idle_connection(tmp_path, monkeypatch):
+    """By gRPC's defaults, a third ping within hours earns a GOAWAY."""
+    monkeypatch.setattr(grpc_port, "_MIN_PING_INTERVAL_MS", 1)
+    with serving() as server, connect(server.grpc_address, PREFACE + SETTINGS_ACK) as raw:
+        heard = b""
+        for n in range(6):
+            time.sleep(0.005)  # Any longer would do as well.
+            raw.sendall(PING + b"ping %3d" % n)
+            while b"ping %3d" % n not in heard:
+                heard += (chunk := raw.recv(4096))
+                assert chunk
+        assert b"too_many_pings" not in heard
+
+
+def test_operators_are_answered_while_large_bodies_take_every_thread(tmp_path, monkeypatch):
+    arrived, may_go_on, parse = SimpleQueue(), threading.Event(), json_tensors.parse_body
+
+    def slowly(body):
+        arrived.put(None)
+        may_go_on.wait(PATIENCE)
+        return parse(body)
+
+    monkeypatch.setattr(json_tensors, "parse_body", slowly)
+    with scripted_server(tmp_path) as scripted, ThreadPoolExecutor(1) as caller:
+        scripted.server._http._loop.set_default_executor(ThreadPoolExecutor(1))
+        large = caller.submit(post, scripted, padded(1, 2**15))
+        arrived.get(timeout=PATIENCE)
+        assert scripted.metric("model_state", state="ready") == 1
+        assert '"name": "m"' in http_get(scripted.server, "/status.json")
+        assert not large.done()
+        may_go_on.set()
+        assert large.result()[0] == 200
 
 
 def test_a_body_that_never_ends_is_refused(tmp_path):

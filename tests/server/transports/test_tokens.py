@@ -1,6 +1,5 @@
 """Bearer tokens, on every method and route that is registered."""
 
-import base64
 import contextlib
 import http.client
 import logging
@@ -17,8 +16,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from carpool_protos.credentials import CredentialsError
 from carpool_server import access
 from carpool_server.access import TokenFile
+from carpool_server.protocols.kserve.messages import message
 from carpool_server.transports.calls import Endpoints
-from support.scripted import eventually, scripted_server
+from support.scripted import eventually, refusal, request, scripted_server
 
 CALLER, MANAGER = "caller-secret", "manager-secret"
 KSERVE = "/inference.GRPCInferenceService/"
@@ -126,14 +126,23 @@ def test_with_no_management_tokens_nobody_manages(tmp_path):
         assert ask_grpc(scripted, KSERVE + "RepositoryModelUnload", f"Bearer {CALLER}") == 403
 
 
+def test_a_refused_call_never_reaches_its_handler(tmp_path, lane):
+    unload = message("RepositoryModelUnloadRequest")(model_name="m").SerializeToString()
+    with guarded(tmp_path, lane=lane) as scripted:
+        refusal(scripted.channel.unary_unary(KSERVE + "RepositoryModelUnload"), unload)
+        refusal(scripted.stub.Run, request(1))
+        ask_http(scripted, "POST", "/v2/repository/models/m/unload", "")
+        scripted.stub.Run(request(2), metadata=[("authorization", f"Bearer {CALLER}")])
+    assert scripted.script.seen == [2]
+
+
 def test_http_details(tmp_path, caplog):
-    password = "Basic " + base64.b64encode(f"anyone:{CALLER}".encode()).decode()
     with guarded(tmp_path) as scripted:
-        challenge = ask_http(scripted, "GET", "/", "").getheader("WWW-Authenticate")
-        assert challenge == 'Bearer realm="Carpool", Basic realm="Carpool"'
-        assert ask_http(scripted, "GET", "/status.json", password).status == 200
-        assert ask_http(scripted, "POST", "/v2/repository/index", password).status == 401
-        for odd in ("Basic !", "Basic /w==", "Basic \xe9", "Bearer \xe9"):
+        for path, kind in [("/", "text/html"), ("/status.json", "application/json")]:
+            refused = ask_http(scripted, "GET", path, "")
+            assert (refused.status, refused.headers.get_content_type()) == (401, kind)
+            assert refused.getheader("WWW-Authenticate") == 'Bearer realm="Carpool"'
+        for odd in (f"Basic {CALLER}", "Bearer \xe9"):
             assert ask_http(scripted, "GET", "/metrics", odd).status == 401
         for path in (
             "/v2/health/live/../../../metrics",

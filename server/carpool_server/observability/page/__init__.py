@@ -7,7 +7,7 @@ from string import Template
 from typing import NamedTuple
 
 # In order: each uses those before it.
-_SCRIPTS = ("elements.js", "charts.js", "details.js", "main.js")
+_SCRIPTS = ("elements.js", "charts.js", "details.js", "token.js", "main.js")
 
 
 class Page(NamedTuple):

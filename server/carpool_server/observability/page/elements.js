@@ -12,6 +12,7 @@ const html = (tag, attributes, ...children) =>
 const svg = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
+const byId = (id) => document.getElementById(id);
 const quiet = (...text) => html("span", { class: "quiet" }, ...text);
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const words = (identifier) => identifier.replaceAll("_", " ");

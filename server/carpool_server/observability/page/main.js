@@ -7,7 +7,6 @@ const OPEN_AT_FIRST = 3;
 const MOST_OPEN = 20;
 const TONES = { ready: "good", failed: "bad", loading: "warn", unloading: "quiet", unloaded: "quiet" };
 
-const byId = (id) => document.getElementById(id);
 const opened = new Set(new URLSearchParams(location.hash.slice(1)).getAll("model"));
 const bodies = new Map();
 let sortKey = "name";
@@ -20,7 +19,12 @@ async function poll() {
   const turn = ++polls;
   const query = new URLSearchParams(["", ...opened].map((name) => ["details", name]));
   try {
-    const reply = await fetch(`status.json?${query}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const options = { headers: authorization(), signal: AbortSignal.timeout(PATIENCE_MS) };
+    const reply = await fetch(`status.json?${query}`, options);
+    if (reply.status === 401 && turn === polls) {
+      showHealth("warn", "Needs a token");
+      return askForToken(poll);
+    }
     if (!reply.ok) throw new Error(`status.json answered ${reply.status}`);
     const status = await reply.json();
     if (turn === polls) receive(status);
