@@ -13,7 +13,8 @@ WELL, FAILING = (200, 200, "SERVING"), (503, 503, "NOT_SERVING")
 
 def test_a_hung_model_is_red_until_it_returns_and_cannot_keep_the_server_from_exiting(tmp_path):
     config = "shutdown_grace_s = 0\nmodels.inline.execution.run_timeout_s = 0.05"
-    with black_box(tmp_path, config, served=["inline"]) as server:
+    hurry = "import carpool_server.server as it; it._UNLOAD_SECONDS = 0.1"
+    with black_box(tmp_path, config, served=["inline"], prelude=hurry) as server:
         health = watch_health(server.channel)
         assert next(health) == "SERVING"
         with server.holding("inline"):

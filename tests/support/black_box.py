@@ -61,7 +61,8 @@ results.y = "half.y"
 
 
 @contextlib.contextmanager
-def black_box(folder, config="", served=("m", "half", "chain")):
+def black_box(folder, config="", served=("m", "half", "chain"), prelude=""):
+    """`prelude` goes before the source of the Python models."""
     repository = folder / "models"
     for name in served:
         (model := repository / name).mkdir(parents=True)
@@ -71,7 +72,7 @@ def black_box(folder, config="", served=("m", "half", "chain")):
             (model / "carpool.toml").write_text(_CHAIN)
         else:
             isolation = 'execution.isolation = "thread"' * (name == "inline")
-            (model / "model.py").write_text(_SOURCE)
+            (model / "model.py").write_text(prelude + _SOURCE)
             (model / "carpool.toml").write_text(_SETTINGS.format(controls=folder) + isolation)
     os.mkfifo(folder / "gate")
     (folder / "server.toml").write_text(f"port = 0\nhttp_port = 0\n{config}")

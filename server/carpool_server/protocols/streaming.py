@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from carpool_batching import CancellationToken, Code, SessionError, Window
+from carpool_batching import CancellationToken, SessionError, Window
 from carpool_batching.task import Task
 from carpool_server.transports.calls import Call, Stream, StreamListener, UnaryHandler
 from carpool_server.transports.detour import Detour, LeaveLane, leave_lane
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.errors import SHUTTING_DOWN, for_the_caller
 
 MAX_PARALLEL_CALLS = 1024
 # No more requests start while those running and the answers not yet written come to this much.
@@ -31,8 +31,6 @@ MAX_HELD_BYTES = 64 * 2**20
 MAX_PACKED_BYTES = 2**20
 # A thousand requests that are each quick enough for the lane may be too slow together.
 _SLICE_SECONDS = 0.05
-
-_DRAINING = SessionError(Code.UNAVAILABLE, "the server is shutting down")
 
 
 class Unpacked(NamedTuple):
@@ -111,7 +109,7 @@ class RequestStream(StreamListener):
         self._start_waiting()
 
     def on_drain(self) -> None:
-        self._end(_DRAINING)
+        self._end(SHUTTING_DOWN)
 
     def on_closed(self) -> None:
         with self._lock:

@@ -23,7 +23,7 @@ from carpool_server.transports.calls import (
     StreamListener,
     UnaryHandler,
 )
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.errors import SHUTTING_DOWN, for_the_caller
 
 # Two, so that no one request holds up the rest. More would only take the GIL from the lane.
 _THREADS = 2
@@ -76,7 +76,7 @@ class Detour:
         try:
             self._threads.submit(guarded)
         except RuntimeError:
-            fail(SessionError(Code.UNAVAILABLE, "the server is shutting down"))
+            fail(SHUTTING_DOWN)
 
     def close(self) -> None:
         """Once it returns, no thread of the detour can answer a call."""

@@ -4,16 +4,16 @@ import json
 import logging
 import os
 import re
-import subprocess
 
 import grpc
 import pytest
 
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
 from carpool_server.observability.logs import JsonFormatter, PlainFormatter
+from support.command_line import carpool
 from support.kserve import python_model
 from support.scripted import refusal, request
-from support.servers import carpool_command, server_process
+from support.servers import server_process
 
 BREAKS = ("\n", "\r", "\r\n", "\x0b", "\x85", "\u2028", "\x1b[1G")
 LINES = ("2030-01-01T00:00:00.000Z ERROR forged", '{"level": "error", "message": "forged"}')
@@ -85,9 +85,8 @@ def test_json(tmp_path):
 
 @pytest.mark.parametrize("command", [("serve", "."), ("tf-serving", "--model_base_path=/none")])
 def test_an_unknown_format_is_refused_by_name(command):
-    arguments = carpool_command(*command, "--log-format", "xml")
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=60)
-    assert done.returncode
+    done = carpool(*command, "--log-format", "xml")
+    assert done.exit_code
     assert "expected 'plain' or 'json', got 'xml'" in done.stderr
 
 

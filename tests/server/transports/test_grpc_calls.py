@@ -101,6 +101,13 @@ def test_a_fault_of_ours_is_logged_and_not_shown(scripted, caplog):
     assert first_output(scripted.stub.Run(request(1))) == [2]
 
 
+def test_the_number_of_threads_does_not_bound_a_batch(tmp_path, lane):
+    batching = {"max_batch_size": 100, "batch_timeout_ms": 60_000}
+    with scripted_server(tmp_path, lane=lane, batching=batching) as scripted:
+        calls = [scripted.stub.Run.future(request(n), PATIENCE) for n in range(100)]
+        assert {call.result().metadata.batch_size for call in calls} == {100}
+
+
 @pytest.mark.parametrize("lane", [True], ids=["lane"])
 def test_thousands_of_calls_outlast_a_stall(scripted):
     """Past 1,000 pending calls, gRPC's default is to cancel some, and past 3,000, all."""

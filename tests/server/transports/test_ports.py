@@ -1,7 +1,9 @@
 """Opening the ports, and the standard services on the gRPC one."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc import StatusCode
@@ -35,6 +37,12 @@ def test_a_port_that_another_server_has_is_a_clear_error(scripted, tmp_path, set
     assert str(raised.value) == f"cannot listen on {taken}: {reason}"
     socket.create_server(("127.0.0.1", free)).close()  # The other port was let go.
     assert first_output(scripted.stub.Run(request(1))) == [2]
+
+
+def test_no_other_grpc_server_can_share_the_port():
+    """By default each asks for SO_REUSEPORT, and the two would split the connections."""
+    with serving() as server, pytest.raises(RuntimeError, match="Failed to bind"):
+        grpc.server(ThreadPoolExecutor()).add_insecure_port(server.grpc_address)
 
 
 def test_health_follows_loading_and_draining(tmp_path, lane):

@@ -169,7 +169,9 @@ def _is_size(value: Any) -> bool:
 
 
 def _from_json(tensor: TensorInfo, data: Any) -> Buffer:
-    array = json_body.to_array(tensor.name, data, tensor.dtype)
+    # Text stays text, as most models take it. It would be decoded again on the event loop.
+    dtype = "string" if tensor.dtype in STRING_DTYPES else tensor.dtype
+    array = json_body.to_array(tensor.name, data, dtype)
     tensors.check_count(tensor, array.size)
     nested, wanted = ([n for n in shape if n > 1] for shape in (array.shape, tensor.shape))
     # Such as rows for columns. Data that is flattened, wholly or in part, has fewer dimensions.

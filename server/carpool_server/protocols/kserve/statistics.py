@@ -12,7 +12,6 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
-from carpool_batching import QueuedSession
 from carpool_server.models.registry import Registry
 from carpool_server.models.served import ServedVersion
 from carpool_server.observability.meters import VersionMeters
@@ -83,9 +82,7 @@ class TritonCollector(Collector):
                 counter.add_metric(values, round(read(totals)))
             for reason in sorted({status.reason for status in STATUSES.values()}):
                 failures.add_metric([*values, reason], totals.failures[reason])
-            sessions = [signature.session for signature in version.signatures.values()]
-            queues = [session for session in sessions if isinstance(session, QueuedSession)]
-            pending.add_metric(values, sum(queue.queued_rows() for queue in queues))
+            pending.add_metric(values, version.queued_rows())
         return [*(counter for counter, _ in counters), failures, pending]
 
 

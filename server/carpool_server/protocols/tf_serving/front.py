@@ -10,6 +10,7 @@ from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, PREDICT_ME
 from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
 from carpool_server.protocols.tf_serving.metrics import TfMetrics
+from carpool_server.transports.errors import for_the_caller
 
 ANY_METHOD = (PREDICT_METHOD, CLASSIFY_METHOD, REGRESS_METHOD)
 
@@ -52,9 +53,11 @@ class Front:
         self.gateway.count_refusal(header.api, error, *to, request_id=request_id)
         return self.failed(header, error, submitted=False)
 
-    def failed(self, header: Header, error: SessionError, submitted: bool = True) -> SessionError:
+    def failed(self, header: Header, error: Exception, submitted: bool = True) -> SessionError:
         """The same for one that the gateway has counted, or that is no inference."""
-        error = in_tf_terms(error, header, self.gateway.registry, submitted=submitted)
+        told = in_tf_terms(
+            for_the_caller(error), header, self.gateway.registry, submitted=submitted
+        )
         if self.options.metrics:
-            self.options.metrics.count(header, error.code.name)
-        return error
+            self.options.metrics.count(header, told.code.name)
+        return told

@@ -144,7 +144,7 @@ class _Inference:
         try:
             reply = encode(outcome, version, header.signature)
         except Exception as error:
-            call.fail(self._front.failed(header, for_the_caller(error)))
+            call.fail(self._front.failed(header, error))
             return
         if metrics := self._options.metrics:
             metrics.succeeded(header, monotonic() - started, outcome.metadata)

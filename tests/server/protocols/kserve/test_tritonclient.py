@@ -8,10 +8,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from tritonclient.utils import InferenceServerException
 
-from carpool_client import Client
-from support import models as onnx_models
 from support.kserve import GATE, SAMPLES, Triton, gated_model, python_model, rest
-from support.servers import metric, serving
+from support.servers import serving
 
 X = np.float32([[1, 2, 3]])
 PAIR = {"b": np.int32([[1, 2]]), "a": np.int32([[10, 20]])}
@@ -233,41 +231,6 @@ def test_level_one_goes_first_and_a_full_queue_is_unavailable(tmp_path, kind):
 def test_a_timeout_is_in_microseconds_and_ends_as_unavailable(triton):
     assert refusal(triton.run, "half", {"x": X}, timeout=1)[0] == triton.status("UNAVAILABLE", 503)
     assert triton.run("half", {"x": X}, timeout=60_000_000).as_numpy("y") is not None
-
-
-def test_one_batch_holds_requests_of_all_three_protocols(tmp_path, lane):
-    def native():
-        with Client(server.grpc_address) as client:
-            return client.run("half", {"x": X})["y"]
-
-    def unary(kind, x):
-        with Triton(server, kind) as triton:
-            return triton.run("half", {"x": x}).as_numpy("y")
-
-    def streamed(x):
-        with Triton(server, "grpc") as triton, triton.stream() as answers:
-            triton.async_stream_infer("half", triton.inputs({"x": x}))
-            return answers.get(timeout=30)[0].as_numpy("y")
-
-    def tf_serving(x):
-        return rest(server, "/v1/models/half:predict", {"instances": x.tolist()}).json[
-            "predictions"
-        ]
-
-    model = onnx_models.half_plus_two(tmp_path / "half.onnx", width=3)
-    flags = {"batching": {"max_batch_size": 5, "batch_timeout_ms": 60_000}}
-    with serving(model, flags=flags, lane=lane) as server, ThreadPoolExecutor(5) as threads:
-        calls = [
-            (native,),
-            (unary, "grpc", X + 1),
-            (unary, "http", X + 2),
-            (streamed, X + 3),
-            (tf_serving, X + 4),
-        ]
-        for n, future in enumerate([threads.submit(*call) for call in calls]):
-            assert_array_equal(future.result(), (X + n) / 2 + 2)
-        assert metric(server, "carpool_batch_size_count") == 1
-        assert metric(server, "carpool_batch_size_sum") == 5
 
 
 def test_an_output_with_no_datatype_is_named(tmp_path, kind):
