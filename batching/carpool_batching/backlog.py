@@ -18,7 +18,6 @@ from carpool_batching.policy import (
     Load,
     Policy,
     Run,
-    Shed,
     Wait,
     Waiting,
     first_rows,
@@ -131,7 +130,8 @@ class Backlog:
             queues.sort(key=_age if by_age else _entitlement)
         next_look = math.inf
         for queue in queues:
-            self._drop(queue, queue.expired(now), Drop.EXPIRED, dropped)
+            if now >= queue.earliest_deadline:
+                self._drop(queue, queue.expired(now), Drop.EXPIRED, dropped)
             while queue.tasks:
                 decision = self._decide(queue, by_age, now)
                 if isinstance(decision, Run):
@@ -161,7 +161,7 @@ class Backlog:
             return Run(first_rows(tasks, plan.max_rows), CloseReason.DRAIN)
         waiting = Waiting(tasks, queue.rows, plan.max_rows, queue.earliest_deadline)
         decision = self.signatures[plan.signature].policy.decide(waiting, queue.load, now)
-        if isinstance(decision, Run | Shed) and not decision.tasks:
+        if not isinstance(decision, Wait) and not decision.tasks:
             raise ValueError(f"the policy decided {decision}, which has no tasks")
         if isinstance(decision, Run) and queue.rows > plan.max_rows:
             fitting = first_rows(decision.tasks, plan.max_rows)

@@ -1,6 +1,8 @@
 """Merges tasks into the feeds of one run, and splits its outputs back."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,6 +11,9 @@ from carpool_batching.errors import Code, SessionError
 from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of, unflatten
 from carpool_batching.padding import Padding
 from carpool_batching.task import Task
+
+# One task's outputs.
+Part: TypeAlias = tuple[Layout, Sequence[Buffer]]
 
 
 def join(tensor: TensorInfo, buffers: Sequence[Buffer]) -> Buffer:
@@ -24,9 +29,12 @@ def with_rows(layout: Layout, rows: int) -> Layout:
 
 def feeds_of(task: Task, copy: bool) -> dict[str, Array]:
     """The feeds of a task that runs as it came."""
-    feeds = unflatten(task.plan.layout, task.buffers)
-    # Bytes from a message start anywhere, and compiled kernels assume that elements are aligned.
-    return {name: x.copy() if copy or not x.flags.aligned else x for name, x in feeds.items()}
+    feeds = {}
+    for tensor, buffer in zip(task.plan.layout, task.buffers, strict=True):
+        array = tensor.view(buffer)
+        # A message's bytes start anywhere, and compiled kernels assume that elements are aligned.
+        feeds[tensor.name] = array.copy() if copy or not array.flags.aligned else array
+    return feeds
 
 
 def needs_padding(tasks: Sequence[Task]) -> Padding | None:
@@ -61,17 +69,17 @@ def check_rows(layout: Layout, rows: int) -> None:
 
 def split(
     layout: Layout, buffers: Sequence[Buffer], tasks: Sequence[Task], padded_rows: int
-) -> list[tuple[Layout, list[Buffer]]]:
+) -> list[Part]:
     """Each task's rows of a run's outputs, without a copy. Tasks of one size share a layout."""
-    layouts = {rows: with_rows(layout, rows) for rows in {task.plan.rows for task in tasks}}
-    strides = [(buffer, len(buffer) // (padded_rows or 1)) for buffer in buffers]
-    parts, start = [], 0
-    for task in tasks:
-        rows = task.plan.rows
-        end = start + rows
-        parts.append((layouts[rows], [whole[start * n : end * n] for whole, n in strides]))
-        start = end
-    return parts
+    sizes = [task.plan.rows for task in tasks]
+    layouts = {rows: with_rows(layout, rows) for rows in set(sizes)}
+    spans = list(pairwise(accumulate(sizes, initial=0)))
+    by_output = []
+    for whole in buffers:
+        stride = len(whole) // (padded_rows or 1)
+        by_output.append([whole[start * stride : end * stride] for start, end in spans])
+    by_task = zip(*by_output, strict=True) if buffers else [()] * len(tasks)
+    return list(zip(map(layouts.__getitem__, sizes), by_task, strict=True))
 
 
 def split_padded(
@@ -80,11 +88,11 @@ def split_padded(
     buffers: Sequence[Buffer],
     feeds: Mapping[str, Array],
     tasks: Sequence[Task],
-) -> list[tuple[Layout, list[Buffer]]]:
+) -> list[Part]:
     """Each task's rows of a run's outputs, cut back to its own lengths."""
     outputs = unflatten(layout, buffers).items()
     by_output = [padding.split(name, output, feeds, tasks) for name, output in outputs]
-    parts = []
+    parts: list[Part] = []
     for place in range(len(tasks)):
         arrays = [cut[place] for cut in by_output]
         own = tuple(t._replace(shape=x.shape) for t, x in zip(layout, arrays, strict=True))

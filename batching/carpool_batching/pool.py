@@ -98,7 +98,10 @@ class Pool:
 
     def rouse(self) -> bool:
         """Gets one more thread to look for work, if there is any, and says whether one will."""
-        if not any(tenant.instances.any_free for tenant in self.waiting):
+        for tenant in self.waiting:
+            if tenant.instances.any_free:
+                break
+        else:
             return False
         if self.returning:
             return True

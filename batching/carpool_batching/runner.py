@@ -16,7 +16,7 @@ from carpool_batching.errors import (
     without_frames,
 )
 from carpool_batching.isolation import Isolator, Outcomes
-from carpool_batching.layout import Buffer, Layout, TensorInfo, flatten
+from carpool_batching.layout import TensorInfo, flatten
 from carpool_batching.observer import Drop, Observer, RunReport
 from carpool_batching.policy import Batch
 from carpool_batching.pool import PoolOptions
@@ -55,10 +55,12 @@ class Runner:
     ) -> Outcomes | SessionError:
         started = self._clock()
         plan = tasks[0].plan
-        rows = sum([task.plan.rows for task in tasks])
+        rows = elements = 0
+        for task in tasks:
+            rows += task.plan.rows
+            elements += task.rows * task.plan.width
         padded_rows = plan.options.padded_rows(rows)
-        elements = sum([task.rows * task.plan.width for task in tasks])
-        fed, error, outer = elements, None, sys.exception()
+        fed, error, outer = 0, None, sys.exception()
         try:
             parts, fed = self._run(tasks, rows, padded_rows, pool)
         except BaseException as raised:  # A model that calls sys.exit must not end this thread.
@@ -83,34 +85,37 @@ class Runner:
 
     def _run(
         self, tasks: Sequence[Task], rows: int, padded_rows: int, pool: PoolOptions
-    ) -> tuple[list[tuple[Layout, list[Buffer]]], int]:
-        """Returns each task's outputs, and the number of elements that the model was fed."""
+    ) -> tuple[list[merging.Part], int]:
+        """Returns each task's outputs, and how many elements were merged to feed the model."""
         plan = tasks[0].plan
-        padding = merging.needs_padding(tasks)
-        if padding is not None:
+        if len(tasks) == 1 and padded_rows == rows:
+            feeds = merging.feeds_of(tasks[0], copy=self._session.shares_memory)
+            layout, buffers = self._call(feeds, tasks, pool)
+            if plan.merges:
+                merging.check_rows(layout, rows)
+            return [(layout, buffers)], 0
+        if (padding := merging.needs_padding(tasks)) is not None:
             inputs = enumerate(plan.layout)
             feeds = {tensor.name: padding.merge(tasks, i, padded_rows) for i, tensor in inputs}
-        elif len(tasks) == 1 and padded_rows == rows:
-            feeds = merging.feeds_of(tasks[0], copy=self._session.shares_memory)
         else:
             feeds = merging.merge(tasks, rows, padded_rows)
-        layout, buffers = self._own(self._call(dict(feeds), tasks, pool), plan.fetches)
         fed = sum([feed.size for feed in feeds.values()])
-        if not plan.merges:
-            return [(layout, buffers)], fed
+        layout, buffers = self._call(dict(feeds), tasks, pool)
         merging.check_rows(layout, padded_rows)
         if padding is not None:
             return merging.split_padded(padding, layout, buffers, feeds, tasks), fed
-        if len(tasks) == 1 and padded_rows == rows:
-            return [(layout, buffers)], fed
         return merging.split(layout, buffers, tasks, padded_rows), fed
 
-    def _call(self, feeds: Tensors, tasks: Sequence[Task], pool: PoolOptions) -> Tensors:
-        plan = tasks[0].plan
-        deadline = max([task.deadline for task in tasks])
+    def _call(self, feeds: Tensors, tasks: Sequence[Task], pool: PoolOptions) -> merging.Part:
+        plan, deadline, priority = tasks[0].plan, tasks[0].deadline, tasks[0].priority
+        for task in tasks:
+            if task.deadline > deadline:
+                deadline = task.deadline
+            if task.priority > priority:
+                priority = task.priority
         options = RunOptions(
             deadline=deadline if deadline < math.inf else None,
-            priority=max([task.priority for task in tasks]),
+            priority=priority,
             # One caller's cancellation must never stop a run that others are in.
             cancellation=tasks[0] if len(tasks) == 1 else None,
             pool=plan.pool,
@@ -120,11 +125,12 @@ class Runner:
         thread = threading.get_ident()
         self._entered[thread] = self._clock()
         try:
-            return self._session.run(feeds, plan.fetches or None, plan.targets, options)
+            outputs = self._session.run(feeds, plan.fetches or None, plan.targets, options)
         finally:
             self._entered.pop(thread, None)
+        return self._own(outputs, plan.fetches)
 
-    def _own(self, outputs: Tensors, fetches: Sequence[str]) -> tuple[Layout, list[Buffer]]:
+    def _own(self, outputs: Tensors, fetches: Sequence[str]) -> merging.Part:
         """The outputs that were asked for, in memory that the next run will not overwrite."""
         try:
             layout, buffers = flatten({name: outputs[name] for name in fetches or outputs})

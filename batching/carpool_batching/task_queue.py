@@ -58,8 +58,6 @@ class TaskQueue:
 
     def expired(self, now: float) -> list[Task]:
         """The tasks whose deadline has passed, which the caller must remove."""
-        if now < self.earliest_deadline:
-            return []
         deadlines = (task.deadline for task in self.tasks if task.deadline > now)
         self.earliest_deadline = min(deadlines, default=math.inf)
         return [task for task in self.tasks if task.deadline <= now]

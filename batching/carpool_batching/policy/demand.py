@@ -8,7 +8,7 @@ arrivals look like callers who stay away for long, and nobody waits for those.
 
 import math
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from carpool_batching.policy.base import Batch
 
@@ -16,7 +16,8 @@ _BATCHES_KEPT = 32
 _BATCHES_NEEDED = 4
 
 
-class _Ended(NamedTuple):
+@dataclass(slots=True)
+class _Ended:
     time: float
     rows: int
     row_seconds: float
@@ -37,12 +38,13 @@ class Demand:
         self._rows += batch.rows
         # Time from before the record began, such as a slow first run, is not part of it.
         began = self._ended[0].time if self._ended else now
-        self._row_seconds += sum(
-            [t.rows * (now - (t.arrived if t.arrived > began else began)) for t in batch.tasks]
-        )
+        for task in batch.tasks:
+            self._row_seconds += task.rows * (
+                now - (task.arrived if task.arrived > began else began)
+            )
         self._ended.append(_Ended(now, self._rows, self._row_seconds, now - batch.started))
         self._present.append(present_rows)
-        self.peak_rows = max(self._present)
+        self.peak_rows = present_rows if present_rows >= self.peak_rows else max(self._present)
         self.last_ended = now
 
     def seconds_away(self, now: float) -> float:

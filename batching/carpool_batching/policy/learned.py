@@ -25,6 +25,12 @@ from carpool_batching.task import Task
 # What a batch costs beside its run: waking a thread, and deciding. It is added to each sample, so
 # that for a very cheap model the noise of measuring cannot make small batches look good.
 _DISPATCH_SECONDS = 30e-6
+# If all that is waiting runs in less, weighing the choices would cost more than any could save.
+_TOO_SHORT_TO_WEIGH_SECONDS = 400e-6
+# A lone caller's run that takes about as long as expected teaches little, and nobody shares the
+# cost of learning from it. Only one in this many is recorded.
+_LONE_RUNS_PER_SAMPLE = 8
+_AS_EXPECTED = 1.4
 
 
 class LearnedPolicy(Policy):
@@ -35,6 +41,7 @@ class LearnedPolicy(Policy):
         self._pacer = Pacer(self.costs, self._demand)
         self._deadlines = DeadlineKeeper(self.costs, self._sizer)
         self._first_ended = math.inf
+        self._lone_runs = 0
 
     def admit(self, task: Task, elements_ahead: int, load: Load, now: float) -> bool:
         return self._deadlines.admit(task, elements_ahead, load, now)
@@ -47,6 +54,15 @@ class LearnedPolicy(Policy):
             reason = CloseReason.FULL if rows >= waiting.max_rows else CloseReason.IDLE
             run = Run([first], reason, self.costs.estimate(rows, width))
             return self._deadlines.fit(run, waiting, load, now)
+
+        if (
+            waiting.rows <= min(waiting.max_rows, self.costs.largest_rows)
+            and not first.plan.padding
+        ):
+            seconds = self.costs.estimate(waiting.rows, width)
+            if seconds < _TOO_SHORT_TO_WEIGH_SECONDS:
+                run = Run(waiting.tasks[:], CloseReason.IDLE, seconds)
+                return self._deadlines.fit(run, waiting, load, now)
 
         limit = max(rows, min(waiting.max_rows, self._pacer.share(load, width, now)))
         reason = CloseReason.IDLE
@@ -62,11 +78,19 @@ class LearnedPolicy(Policy):
 
     def record(self, batch: Batch, seconds: float | None, load: Load, now: float) -> None:
         self._demand.record(batch, load.queued_rows + load.running_rows, now)
-        self._first_ended = min(self._first_ended, now)
         # An instance's first run pays for allocation and compilation.
-        if seconds is not None and batch.started >= self._first_ended:
-            width = max([task.plan.width for task in batch.tasks])
-            self.costs.record(batch.rows, width, seconds + _DISPATCH_SECONDS)
+        if batch.started < self._first_ended:
+            self._first_ended = min(self._first_ended, now)
+            return
+        if seconds is None:
+            return
+        seconds += _DISPATCH_SECONDS
+        lone = len(batch.tasks) == 1 and self._demand.peak_rows == batch.rows
+        if lone and 1 / _AS_EXPECTED < batch.expected_seconds / seconds < _AS_EXPECTED:
+            self._lone_runs += 1
+            if self._lone_runs % _LONE_RUNS_PER_SAMPLE:
+                return
+        self.costs.record(batch.rows, max([task.plan.width for task in batch.tasks]), seconds)
 
     def _select(self, waiting: Waiting, limit: int, reason: CloseReason) -> Run:
         """Picks the tasks to run. `reason` stands if that is all of them."""

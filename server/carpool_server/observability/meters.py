@@ -21,6 +21,7 @@ _LATENCY_BOUNDS = tuple(
     for step in reversed(range(LATENCY_SPLITS))
 )
 ROWS_BOUNDS = tuple(float(2**power) for power in range(11))
+_TIDY_EVERY_ROWS = 256
 
 
 class RequestMeter:
@@ -62,6 +63,7 @@ class VersionMeters(Observer):
         self.drops: Counter[Drop] = Counter()
         self.elements = self.padding_elements = self.padding_rows = 0
         self.reruns = self.failed_runs = 0
+        self._rows_since_tidy = 0
 
     def on_run(self, report: RunReport) -> None:
         self.compute_seconds.observe(report.seconds)
@@ -73,9 +75,12 @@ class VersionMeters(Observer):
             self.elements += report.elements
             self.padding_elements += report.padding_elements
             self.padding_rows += report.padding_rows
+            self._rows_since_tidy += report.rows or 1
         for listener in self.run_listeners:
             listener(report)
-        self.tidy()
+        if self._rows_since_tidy >= _TIDY_EVERY_ROWS:
+            self._rows_since_tidy = 0
+            self.tidy()
 
     def on_drop(self, reason: Drop) -> None:
         with self._lock:
