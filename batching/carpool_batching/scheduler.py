@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 # After a run this long, another thread starts the next one while this one hands out the results.
 # After a shorter one, or with one core, waking that thread would cost more than it saves.
 _HAND_OVER_SECONDS = 1e-3
+# With one core, callers can come back only while the pool is off it. Having answered this many, a
+# thread steps aside, so that they join the next batch and do not need one of their own.
+_STEP_ASIDE_AFTER_TASKS = 8
 
 
 class Scheduler:
     """Shares named thread pools among sessions. There is always a pool called `default`.
 
     It needs no closing: a pool's threads start when they are needed and end with its last user.
+    The callbacks of a batch of several requests all run inside one `around_callbacks()`.
     """
 
     def __init__(
@@ -36,10 +40,14 @@ class Scheduler:
         pools: Mapping[str, PoolOptions] | None = None,
         *,
         clock: Callable[[], float] = time.monotonic,
+        around_callbacks: Callable[[], contextlib.AbstractContextManager[object]] = (
+            contextlib.nullcontext
+        ),
     ) -> None:
         self.clock = clock
+        self.around_callbacks = around_callbacks
         self.lock = threading.Lock()
-        self._hand_over_seconds = _HAND_OVER_SECONDS if usable_cpus() > 1 else math.inf
+        self._one_core = usable_cpus() == 1
         declared = {DEFAULT_POOL: PoolOptions.fitting(), **(pools or {})}
         self.pools = {name: Pool(name, options, self._work) for name, options in declared.items()}
         # Pools that have been given work since the last `wake`.
@@ -83,10 +91,11 @@ class Scheduler:
     def _work(self, pool: Pool) -> None:
         alarm: Alarm = SimpleQueue()
         while (next_look := self._turn(pool, alarm)) != -math.inf:
-            if next_look is not None:
-                seconds = max(0.0, next_look - self.clock())
+            if next_look == math.inf:
+                alarm.get()
+            elif next_look is not None:
                 with contextlib.suppress(Empty):
-                    alarm.get(timeout=min(seconds, 3600) if seconds < math.inf else None)
+                    alarm.get(timeout=min(max(0.0, next_look - self.clock()), 3600))
 
     def _turn(self, pool: Pool, alarm: Alarm | None) -> float | None:
         """Runs a batch and returns None, or returns when to look again (minus infinity: never)."""
@@ -103,10 +112,11 @@ class Scheduler:
             found = self._find_batch(pool, dropped)
             if self._offered:
                 self._end_offers(pool)
-            if isinstance(found, tuple):
+            if not isinstance(found, tuple):
+                if alarm is not None:
+                    pool.sleeping.append(alarm)
+            elif pool.waiting:
                 pool.rouse()
-            elif alarm is not None:
-                pool.sleeping.append(alarm)
         for tenant, tasks in dropped:
             tenant.fail(tasks)
         if not isinstance(found, tuple):
@@ -117,6 +127,8 @@ class Scheduler:
     def _find_batch(
         self, pool: Pool, dropped: "list[tuple[Tenant, Dropped]]"
     ) -> "tuple[Tenant, Batch] | float":
+        if not pool.waiting:
+            return math.inf
         now, next_look = self.clock(), math.inf
         for tenant in pool.in_turn(now):
             if self._offered.get(tenant.instances, pool) is not pool:
@@ -142,11 +154,13 @@ class Scheduler:
             tenant.finish(batch, seconds if clean else None, now)
             if len(self.pools) > 1:
                 self._offer(tenant.instances, pool)
-            if seconds > self._hand_over_seconds:
+            if seconds > _HAND_OVER_SECONDS and not self._one_core:
                 pool.rouse()
             elif alarm is not None:
                 pool.returning.add(alarm)
         tenant.deliver(outcomes)
+        if self._one_core and len(outcomes) >= _STEP_ASIDE_AFTER_TASKS:
+            time.sleep(0)
 
     def _offer(self, instances: Instances, pool: Pool) -> None:
         """Gives the next pool that wants a freed instance the first chance at it.

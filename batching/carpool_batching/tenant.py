@@ -104,12 +104,11 @@ class Tenant:
     def deliver(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
         thread = threading.get_ident()
         self._delivering.append(thread)
-        for task, outcome in outcomes:
-            task.tenant = None  # A token that the caller keeps must not keep the model loaded.
-            try:
-                task.complete(outcome)
-            except BaseException:  # Even one that calls sys.exit must leave the others answered.
-                logger.exception("A completion callback raised")
+        if len(outcomes) > 1:
+            with self._scheduler.around_callbacks():
+                _complete(outcomes)
+        else:
+            _complete(outcomes)
         self._delivering.remove(thread)
         with self._lock:
             self._unfinished -= len(outcomes)
@@ -164,7 +163,7 @@ class Tenant:
             logger.exception("The batching policy raised")
             dropped.extend((task, Drop.POLICY_FAILED) for task in self._backlog.withdraw_all())
             taken = math.inf
-        if not self._backlog.has_work_for(pool.name):
+        if not (self._backlog.queues and self._backlog.has_work_for(pool.name)):
             pool.waiting.discard(self)
         return taken
 
@@ -200,3 +199,12 @@ class Tenant:
         if self not in pool.waiting:
             pool.expect(self)
         self._scheduler.stirred.add(pool)
+
+
+def _complete(outcomes: Sequence[tuple[Task, Outcome]]) -> None:
+    for task, outcome in outcomes:
+        task.tenant = None  # A token that the caller keeps must not keep the model loaded.
+        try:
+            task.complete(outcome)
+        except BaseException:  # Even one that calls sys.exit must leave the others answered.
+            logger.exception("A completion callback raised")

@@ -14,6 +14,9 @@ from carpool_server.server import Server
 
 logger = logging.getLogger(__name__)
 
+# At Python's default, the objects of the requests in flight are enough to start a collection.
+_ALLOCATIONS_PER_COLLECTION = 20_000
+
 
 def run_until_signalled(server: Server) -> None:
     """The first SIGINT or SIGTERM drains the server. A second one exits at once."""
@@ -32,6 +35,7 @@ def run_until_signalled(server: Server) -> None:
 
     # What has been imported never becomes garbage, so the collector need not look at it again.
     gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     _take_turns_on_the_cores()
     server.registry.on_change(on_change)
     signal.signal(signal.SIGINT, on_signal)

@@ -11,6 +11,8 @@ The rules here each come from an experiment:
 - Every call into grpcio releases the GIL, and a busy Python thread is slow to give it back. So
   the switch interval is short, and the lane thread never blocks.
 - An operation object is used in one batch only.
+- grpcio's code and ours push each other out of the processor's caches. So events are taken in
+  bursts before any is handled, and a batch's replies are all encoded before any is sent.
 """
 
 import logging
@@ -19,7 +21,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -48,8 +51,28 @@ _SWITCH_INTERVAL_SECONDS = 50e-6
 _ACCEPTS_AHEAD = 128
 # A turn takes in what is ready, for at most this long, and then starts the work once.
 _TURN_SECONDS = 1e-3
+_EVENTS_PER_BURST = 256
 # Watching a call for cancellation costs a sixth of a small request, so only slow ones are watched.
-_WATCH_AFTER_SECONDS = 10e-3
+_WATCH_AFTER_SECONDS = 50e-3
+
+
+class _Outbox(threading.local):
+    replies: "list[tuple[_LaneCall, bytes]] | None" = None
+
+
+_outbox = _Outbox()
+
+
+@contextmanager
+def replies_together() -> Iterator[None]:
+    """Holds back the unary replies that this thread makes, and sends them as it leaves."""
+    outer, _outbox.replies = _outbox.replies, []
+    try:
+        yield
+    finally:
+        held, _outbox.replies = _outbox.replies, outer
+        for call, payload in held:
+            call.send(payload)
 
 
 def is_supported(server: grpc.Server) -> bool:
@@ -133,12 +156,19 @@ class FastLane:
             self._turn_began = began = monotonic()
             self._monotonic_minus_wall = began - time.time()
             while event.completion_type == completed:
-                event.tag(event)
+                burst = [event]
+                while len(burst) < _EVENTS_PER_BURST:
+                    if (event := poll(0.0)).completion_type != completed:
+                        break
+                    burst.append(event)
+                for event in burst:
+                    event.tag(event)
                 if monotonic() - began > _TURN_SECONDS:
                     break
                 event = poll(0.0)
             self._after_turn()
-            self._watch_slow_calls(began - _WATCH_AFTER_SECONDS)
+            if self._unwatched:
+                self._watch_slow_calls(began - _WATCH_AFTER_SECONDS)
             if self._unheard:
                 self._end_silent_calls(began)
             self._turn_began = math.inf
@@ -147,9 +177,13 @@ class FastLane:
 
     def _watch_slow_calls(self, arrived_before: float) -> None:
         calls = self._unwatched
-        while calls and (calls[0][1].answered or calls[0][0] < arrived_before):
-            _, call, work = calls.popleft()
-            call.watch(work)
+        while calls:
+            arrived, call, work = calls[0]
+            if not call.answered:
+                if arrived >= arrived_before:
+                    return
+                call.watch(work)
+            calls.popleft()
 
     def _end_silent_calls(self, now: float) -> None:
         seconds = self._admission.read_timeout_s
@@ -243,6 +277,12 @@ class _LaneCall(Call):
 
     def reply(self, payload: bytes) -> None:
         self.answered = True
+        if (held := _outbox.replies) is None:
+            self.send(payload)
+        else:
+            held.append((self, payload))
+
+    def send(self, payload: bytes) -> None:
         operations = (
             cygrpc.SendInitialMetadataOperation(None, 0),
             cygrpc.SendMessageOperation(payload, 0),
@@ -259,8 +299,7 @@ class _LaneCall(Call):
             if not self.answered:
                 work.cancel()
 
-        if not self.answered:
-            _start(self._call, (cygrpc.ReceiveCloseOnServerOperation(0),), on_close)
+        _start(self._call, (cygrpc.ReceiveCloseOnServerOperation(0),), on_close)
 
 
 class _LaneStream(Stream):
