@@ -25,6 +25,8 @@ _MAX_TEMPLATES = 4096
 _MAX_SKELETON_BYTES = 2048
 _MAX_CUTS_PER_LENGTH = 8
 _MAX_HOLES = 255
+# A length is learned if it comes again within this many others, so that rare ones take no memory.
+_RECENT_LENGTHS = 128
 # A full cache starts afresh after this many misses for each template, as learning costs a few.
 _MISSES_BEFORE_RESET = 64
 # Below this, copying a tensor out is cheaper than making a view of it.
@@ -81,8 +83,8 @@ class TemplateCache(Generic[HeaderT]):
         return decoded
 
     def _worth_learning(self, length: int) -> bool:
-        """Not at the first sight of a length, and seldom where learning has not helped."""
-        if len(self._lengths_seen) >= 4 * _MAX_TEMPLATES:
+        """Only for a length that was seen lately, and seldom where learning has not helped."""
+        if len(self._lengths_seen) >= _RECENT_LENGTHS:
             self._lengths_seen = {}
         misses = self._lengths_seen[length] = self._lengths_seen.get(length, 0) + 1
         if misses == 1 or (misses > 16 and misses % 8):

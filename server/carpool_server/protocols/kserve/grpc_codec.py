@@ -131,7 +131,7 @@ def _typed(tensor: TensorInfo, contents: Any) -> Buffer:
     return buffer_of(read_field(name, contents, field, dtype))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _reply_pieces(
     layout: Layout, names: tuple[str, ...], model: str, version: int
 ) -> tuple[bytes, list[tuple[int, bytes]]]:

@@ -99,7 +99,7 @@ def _read(tensor: Tensor) -> tuple[TensorInfo, Buffer]:
     return info, strings_buffer(tensor.strings) if is_strings else data
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _reply_pieces(
     layout: Layout, names: tuple[str, ...], version: int
 ) -> tuple[list[tuple[int, bytes]], bytes]:

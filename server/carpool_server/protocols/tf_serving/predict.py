@@ -65,7 +65,7 @@ def encode_response(
     return b"".join(pieces)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def _reply_pieces(
     layout: Layout,
     names: tuple[str, ...],
