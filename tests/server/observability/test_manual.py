@@ -6,7 +6,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from carpool_server.observability import metrics, stalls
-from support.scripted import refusal, request, scripted_server
+from support.scripted import request, scripted_server
 from support.servers import http_get
 
 MANUAL = Path(__file__).parents[3] / "docs" / "monitoring.md"
@@ -34,7 +34,10 @@ def test_names_types_and_labels_agree(tmp_path, monkeypatch):
     with scripted_server(tmp_path) as scripted:
         vars(scripted.server.registry.resolve("m"))["worker_pids"] = lambda: [0]
         held = scripted.hold()
-        refusal(scripted.stub.Run, request(1), timeout=1)
+        dropped = scripted.stub.Run.future(request(1))
+        scripted.wait_until_queued(1)
+        dropped.cancel()
+        scripted.wait_until_queued(0)
         scripted.script.release()
         held.result()
         assert exported(scripted.server) == documented()

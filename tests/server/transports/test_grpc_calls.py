@@ -47,9 +47,12 @@ def test_a_cancelled_call_leaves_the_queue(scripted):
 
 
 def test_an_expired_call_leaves_the_queue(scripted):
-    held = scripted.hold()
-    assert refusal(scripted.stub.Run, request(1), timeout=0.5)[0] is StatusCode.DEADLINE_EXCEEDED
-    eventually(lambda: scripted.metric("dropped_total") == 1)
+    held, timeout = scripted.hold(), 0.05
+    while not scripted.metric("dropped_total"):  # On a slow machine it may expire on its way there.
+        timeout *= 2
+        assert timeout < PATIENCE
+        assert refusal(scripted.stub.Run, request(1), timeout)[0] is StatusCode.DEADLINE_EXCEEDED
+        scripted.wait_until_queued(0)
     scripted.script.release()
     held.result()
     scripted.stub.Run(request(2))

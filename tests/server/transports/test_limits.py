@@ -64,6 +64,9 @@ def padded(value, size):
 def test_a_call_that_never_sends_its_message_is_ended(tmp_path, lane):
     paths = [RUN, "/carpool.v1.Inference/ListModels", "/grpc.health.v1.Health/Watch"]
     with scripted_server(tmp_path, lane=lane, read_timeout_s=0.2) as scripted:
+        grpc.channel_ready_future(scripted.channel).result(
+            PATIENCE
+        )  # It tries until it is in time.
         slow_model, nothing = scripted.hold(), SimpleQueue()
         calls = [scripted.channel.stream_stream(p)(iter(nothing.get, None)) for p in paths]
         codes = [call.exception(PATIENCE).code() for call in calls]

@@ -112,7 +112,8 @@ class RestService:
         return json_response(self._repository.index(only_ready))
 
     async def _load(self, request: web.Request) -> web.Response:
-        parameters = json_codec.parameters_of(await _options(request), "the request")
+        options = await _options(request)
+        parameters = await asyncio.to_thread(json_codec.parameters_of, options, "the request")
         await asyncio.to_thread(self._repository.load, request.match_info["model"], parameters)
         return web.Response()
 

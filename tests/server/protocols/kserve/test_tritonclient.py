@@ -1,6 +1,5 @@
 """Inference through the unmodified tritonclient."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.testing import assert_array_equal
 from tritonclient.utils import InferenceServerException
 
 from support.kserve import GATE, SAMPLES, Triton, gated_model, python_model, rest
+from support.scripted import eventually
 from support.servers import serving
 
 X = np.float32([[1, 2, 3]])
@@ -34,8 +34,7 @@ def number(n):
 
 def wait_until_queued(server, rows):
     session = server.registry.resolve("gated").signature().session
-    while session.queued_rows() < rows:
-        time.sleep(0.001)
+    eventually(lambda: session.queued_rows() >= rows)
 
 
 @pytest.mark.parametrize("dtype", SAMPLES)
