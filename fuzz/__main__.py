@@ -67,7 +67,7 @@ def fuzz(name, target, options):
         f"-rss_limit_mb={options.memory_mb}",
         f"-artifact_prefix={folder}/",
         "-max_len=4096",
-        "-timeout=0",
+        "-timeout=86400",
     ]
     if name.endswith("_rest"):
         flags.append("-dict=fuzz/json.dict")
