@@ -4,7 +4,9 @@ An estimate alone never turns away a request that finds an instance idle. Such a
 its run corrects the estimate.
 """
 
-from collections.abc import Sequence
+import math
+from bisect import bisect_right
+from functools import partial
 
 from carpool_batching.policy.base import Load, Run, Shed, Waiting
 from carpool_batching.policy.cost import CostModel
@@ -18,6 +20,8 @@ _RUN_MARGIN = 1.15
 _QUEUE_MARGIN = 1.3
 # Overload is taken to last for this many runs after a request was turned away.
 _OVERLOAD_RUNS = 4
+# Under overload, a batch shrinks for a deadline only if it keeps this share of its rate.
+_GOOD_RATE = 0.95
 
 
 class DeadlineKeeper:
@@ -33,13 +37,20 @@ class DeadlineKeeper:
             return True
         width = task.plan.width
         rows = elements_ahead // width + task.rows
-        size = min(rows, self._size_under_load(task))
-        run_seconds = self._costs.estimate(size, width)
-        runs_before = max(0.0, rows / size / instances.limit - 1)
         starts = now
         if not instances.any_free:
             starts = max(now, min(run.started + run.expected_seconds for run in instances.running))
-        if starts + run_seconds * (1 + _QUEUE_MARGIN * runs_before) <= task.deadline:
+        size = self._size_under_load(task)
+        if self._overloaded and elements_ahead:
+            # Later arrivals will fill its batch, so it must have time for a whole one.
+            size = self._size_in_turn(task, size, task.deadline - now)
+            runs_before = (math.ceil(rows / size) - 1) / instances.limit
+            seconds = self._costs.estimate(size, width) * _RUN_MARGIN * (1 + runs_before)
+        else:
+            size = min(rows, size)
+            runs_before = max(0.0, rows / size / instances.limit - 1)
+            seconds = self._costs.estimate(size, width) * (1 + _QUEUE_MARGIN * runs_before)
+        if starts + seconds <= task.deadline:
             return True
         self._note_overload()
         return False
@@ -53,23 +64,42 @@ class DeadlineKeeper:
         if not tight:
             return run
         had_to_wait = [task for task in tight if task.arrived < load.instances.free_since]
-        if lost := self._lost(had_to_wait, run, waiting, ends, now):
+        estimate = self._costs.estimate
+        lost = [t for t in had_to_wait if t.deadline < now + estimate(t.rows, t.plan.width)]
+        smaller = self._shrink(run, now)
+        if self._overloaded and not lost:
+            # A small batch that saves the most urgent can cost more callers than it saves.
+            rows, seconds = self._largest_in_time(run, waiting, now)
+            saved = sum(task.rows for task in smaller.tasks)
+            if saved * seconds < _GOOD_RATE * rows * smaller.expected_seconds:
+                lost = [task for task in had_to_wait if task.deadline < now + _RUN_MARGIN * seconds]
+        if lost:
             self._note_overload()
             return Shed(lost)
-        return self._shrink(run, now)
+        return smaller
 
-    def _lost(
-        self, tight: Sequence[Task], run: Run, waiting: Waiting, ends: float, now: float
-    ) -> Sequence[Task]:
-        # Under overload, a small batch that saves these would cost more callers than it saves.
-        if self._costs.runs < self._overloaded_until_run:
-            others = sum(task.rows for task in waiting.tasks if task.deadline >= ends)
-            if 2 * others >= sum(task.rows for task in run.tasks):
-                return tight
-        estimate = self._costs.estimate
-        return [
-            task for task in tight if task.deadline < now + estimate(task.rows, task.plan.width)
-        ]
+    @property
+    def _overloaded(self) -> bool:
+        return self._costs.runs < self._overloaded_until_run
+
+    def _largest_in_time(self, run: Run, waiting: Waiting, now: float) -> tuple[int, float]:
+        """The rows and seconds of the largest batch, up to `run`, that the least urgent allow."""
+        most, width = sum(t.rows for t in run.tasks), max(t.plan.width for t in run.tasks)
+        rows, seconds = 0, 0.0
+        for task in sorted(waiting.tasks, key=lambda task: -task.deadline):
+            longer = self._costs.estimate(rows + task.rows, width)
+            if rows + task.rows > most or now + _RUN_MARGIN * longer > task.deadline:
+                break
+            rows, seconds = rows + task.rows, longer
+        return rows, seconds
+
+    def _size_in_turn(self, task: Task, size: int, allowed_seconds: float) -> int:
+        """The most rows, up to `size`, that let a request wait out one run and be in the next."""
+        longest = allowed_seconds / (2 * _RUN_MARGIN)
+        cost = partial(self._costs.estimate, width=task.plan.width)
+        if cost(size) <= longest:
+            return size
+        return max(task.rows, bisect_right(range(1, size), longest, key=cost))
 
     def _shrink(self, run: Run, now: float) -> Run:
         first, *others = sorted(run.tasks, key=lambda task: task.deadline)
