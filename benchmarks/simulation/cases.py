@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from benchmarks.simulation.engine import Tally, simulate
-from benchmarks.simulation.machines import Machine, gpu, gpu_waves, minilm, mlp
+from benchmarks.simulation.machines import Machine, gpu, gpu_waves, minilm, mlp, slow_memory
 from benchmarks.simulation.traffic import Bursty, ClosedLoop, Steady, Traffic
 from carpool_batching import BatchingOptions
 
@@ -17,6 +17,7 @@ MACHINES = {
     "minilm": (Machine(minilm), 0.25),
     "minilm drifting": (Machine(minilm, drifts=True), 0.25),
     "minilm x4": (Machine(minilm, instances=4), 0.25),
+    "slow memory": (Machine(slow_memory), 0.25),
     "gpu": (Machine(gpu), 0.05),
     "gpu x2": (Machine(gpu, instances=2), 0.05),
     "gpu waves": (Machine(gpu_waves), 0.05),
@@ -64,7 +65,7 @@ def _cases() -> Iterator[tuple[str, Case]]:
             seconds = max(15_000 / rate, 150 * machine.cost(1, 32))
             seconds = min(seconds, 12_000 * machine.cost(1, 32) / machine.instances)
             yield f"{name}: {kind}", Case(machine, traffic, seconds)
-    for name in ("minilm", "gpu"):
+    for name in ("minilm", "slow memory", "mlp", "gpu"):
         traffic = ClosedLoop(callers=64, away=0.3e-3, tokens=None)
         seconds = 15_000 / min(MACHINES[name][0].best_rate(14), 8000)
         yield f"{name}: 64 callers, mixed lengths", Case(MACHINES[name][0], traffic, seconds)

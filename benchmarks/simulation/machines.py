@@ -28,6 +28,11 @@ def minilm(rows: int, tokens: int) -> float:
     return rows / math.exp(np.interp(math.log(tokens), np.log(list(_MINILM_RATES)), by_tokens))
 
 
+def slow_memory(rows: int, tokens: int) -> float:
+    """The same model on a busy host, where each run must read the weights from memory again."""
+    return 5.6e-3 + 325e-6 * rows * tokens * (1 + min(0.3, rows * tokens / 7000))
+
+
 def mlp(rows: int, tokens: int) -> float:
     """A CPU on which most of the cost is per row."""
     return 190e-6 + 55e-6 * rows

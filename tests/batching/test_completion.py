@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -32,6 +33,21 @@ from support.sessions import (
 
 AT_ONCE = BatchingOptions(batch_timeout_ms=0)
 NEVER = BatchingOptions(batch_timeout_ms=float("inf"))
+
+
+def test_a_batchs_callbacks_all_run_inside_the_schedulers_wrapper():
+    rig, answered = Rig(), []
+
+    @contextmanager
+    def wrapper():
+        answered.append(sum(caller.done for caller in callers))
+        yield
+        answered.append(sum(caller.done for caller in callers))
+
+    rig.scheduler.around_callbacks = wrapper
+    callers = [rig.submit(floats(n)) for n in range(3)]
+    rig.drain()
+    assert answered == [0, 3]
 
 
 class TestExpiry:

@@ -1,6 +1,7 @@
 """The default policy, which needs no settings. It only puts its parts in order."""
 
 import math
+from collections.abc import Sequence
 
 from carpool_batching.options import BatchingOptions
 from carpool_batching.policy.base import (
@@ -16,7 +17,7 @@ from carpool_batching.policy.base import (
 from carpool_batching.policy.cost import CostModel
 from carpool_batching.policy.deadlines import DeadlineKeeper
 from carpool_batching.policy.demand import Demand
-from carpool_batching.policy.grouping import most_useful_group
+from carpool_batching.policy.grouping import Grouper
 from carpool_batching.policy.pacing import Pacer
 from carpool_batching.policy.sizing import Sizer
 from carpool_batching.result import CloseReason
@@ -38,6 +39,7 @@ class LearnedPolicy(Policy):
         self.costs = CostModel(options)
         self._demand = Demand()
         self._sizer = Sizer(options, self.costs)
+        self._grouper = Grouper(options) if options.pad else None
         self._pacer = Pacer(self.costs, self._demand)
         self._deadlines = DeadlineKeeper(self.costs, self._sizer)
         self._first_ended = math.inf
@@ -90,23 +92,32 @@ class LearnedPolicy(Policy):
             self._lone_runs += 1
             if self._lone_runs % _LONE_RUNS_PER_SAMPLE:
                 return
-        self.costs.record(batch.rows, max([task.plan.width for task in batch.tasks]), seconds)
+        width = max([task.plan.width for task in batch.tasks])
+        self.costs.record(batch.rows, width, seconds)
+        if self._grouper:
+            self._grouper.record(batch.rows, width, seconds)
 
     def _select(self, waiting: Waiting, limit: int, reason: CloseReason) -> Run:
         """Picks the tasks to run. `reason` stands if that is all of them."""
         first = waiting.tasks[0]
-        width = first.plan.width
-        size, probing = self._sizer.choose(limit, first.rows, width)
-        if probing:
+        tasks, probe, ample, width = waiting.tasks, False, True, first.plan.width
+        size, why_fewer = limit, CloseReason.BEST_RATE
+        if self._grouper and any(task.plan.width != width for task in tasks):
+            tasks, probe, ample = self._grouper.choose(tasks, limit)
+            size, width = _rows_and_width(tasks)
+            if size < limit:
+                why_fewer = CloseReason.LENGTH
+        if ample:
+            size, probe = self._sizer.choose(size, first.rows, width)
+            tasks = first_rows(tasks, size)
+        if probe:
             reason = CloseReason.PROBE
         elif size == waiting.max_rows:
             reason = CloseReason.FULL
         elif size < waiting.rows:
-            reason = CloseReason.BEST_RATE
-        tasks = first_rows(waiting.tasks, size)
-        if first.plan.padding is not None and any(t.plan.width != width for t in tasks):
-            group = most_useful_group(waiting.tasks, size, self.costs)
-            if len(group) < len(tasks):
-                reason = CloseReason.LENGTH
-            tasks, width = group, max(task.plan.width for task in group)
-        return Run(tasks, reason, self.costs.estimate(sum([task.rows for task in tasks]), width))
+            reason = why_fewer
+        return Run(tasks, reason, self.costs.estimate(*_rows_and_width(tasks)))
+
+
+def _rows_and_width(tasks: Sequence[Task]) -> tuple[int, int]:
+    return sum([task.rows for task in tasks]), max([task.plan.width for task in tasks])

@@ -1,6 +1,7 @@
 """The learned policy's decisions, one at a time, on a clock that the test moves."""
 
 import math
+from functools import cache
 
 import pytest
 
@@ -32,10 +33,12 @@ class Rig:
     def __init__(self, cost, instances=1, **options):
         self.cost, self.now, self.dropped = cost, 0.0, []
         self.backlog = Backlog(Instances(instances))
-        self.session = BatchingSession(FunctionSession(dict), BatchingOptions(**options))
+        self.prepare = cache(
+            BatchingSession(FunctionSession(dict), BatchingOptions(**options)).prepare
+        )
 
     def task(self, timeout=math.inf, tokens=32, rows=1, priority=0):
-        plan = self.session.prepare((TensorInfo("x", "int8", (rows, tokens)),))
+        plan = self.prepare((TensorInfo("x", "int8", (rows, tokens)),))
         return Task(plan, (), self.now + timeout, priority)
 
     def offer(self, **request):
@@ -104,11 +107,13 @@ def test_it_finds_a_better_size_after_the_curve_changes_shape():
         rig.offer()
     rig.drain()
     rig.cost = per_run
-    for _ in range(25):
-        for _ in range(4000):
+    sizes = []
+    while sizes[-3:] != [256] * 3 and len(sizes) < 2000:
+        while sum(queue.rows for queue in rig.backlog.queues.values()) < 256:
             rig.offer()
-        batches = rig.drain()
-    assert batches[0].rows == 256
+        rig.finish(batch := rig.take())
+        sizes.append(batch.rows)
+    assert sizes[-3:] == [256] * 3
 
 
 def test_instances_share_what_waits():
@@ -194,6 +199,51 @@ def test_a_batch_shrinks_to_meet_a_deadline_in_it():
     assert tight in batch.tasks
 
 
+def overloaded(timeouts):
+    """A rig that has just refused a request, and has one waiting for each of `timeouts`."""
+    rig = Rig(lambda rows, _: 0.01 + 0.01 * rows).teach()
+    rig.offer()
+    running = rig.take()
+    assert rig.offer(timeout=0.001) is Drop.REFUSED
+    tasks = [rig.task(timeout=0.02 + timeout) for timeout in timeouts]
+    for task in tasks:
+        rig.backlog.add(task, rig.now)
+    rig.finish(running)
+    return rig, tasks
+
+
+def test_under_overload_a_run_of_urgent_requests_does_not_shrink_batches_to_one():
+    rig, tasks = overloaded([0.03 + 0.008 * place for place in range(12)])
+    batch = rig.take()
+    assert batch.rows >= 5
+    assert rig.dropped[0] == (tasks[0], Drop.HOPELESS)
+    rig.finish(batch)
+    assert all(task.deadline >= rig.now for task in batch.tasks)
+
+
+def test_under_overload_a_batch_still_shrinks_if_that_costs_little():
+    rig, tasks = overloaded([0.17] + [1] * 15)
+    batch = rig.take()
+    assert tasks[0] in batch.tasks
+    assert batch.rows < 16
+    assert not rig.dropped
+
+
+def test_a_run_too_short_to_be_worth_weighing_takes_all_that_waits():
+    rig = Rig(lambda rows, _: 20e-6 + 1e-6 * rows**2).teach()
+    for _ in range(16):
+        rig.offer()
+    assert [batch.rows for batch in rig.drain()] == [16]
+
+
+@pytest.mark.parametrize("factor", [1.2, 3])
+def test_a_lone_caller_alone_keeps_the_estimate_up_to_date(factor):
+    rig = Rig(per_run).teach(sizes=[1] * 10)
+    rig.cost = lambda *_: 0.01 * factor
+    rig.teach(sizes=[1] * 40).offer()
+    assert rig.take().expected_seconds == pytest.approx(0.01 * factor, rel=0.02)
+
+
 def test_a_wrong_estimate_never_locks_out_an_idle_model_and_is_soon_corrected():
     rig = Rig(lambda *_: 5.0).teach()
     rig.cost = per_run
@@ -218,6 +268,30 @@ def test_all_lengths_share_a_batch_where_padding_is_free():
     for tokens in (8, 120, 9, 118):
         rig.offer(tokens=tokens)
     assert [batch.rows for batch in rig.drain()] == [4]
+
+
+def test_all_lengths_share_a_batch_where_only_rows_cost():
+    rig = Rig(lambda rows, _: 0.001 + 0.01 * rows, pad={"x": 0}).teach(tokens=8).teach(tokens=120)
+    for tokens in (8, 120, 9, 118):
+        rig.offer(tokens=tokens)
+    assert [batch.rows for batch in rig.drain()] == [4]
+
+
+@pytest.mark.parametrize(("fixed_tokens", "batches"), [(20, 2), (60, 1)])
+def test_lengths_part_where_padding_costs_more_than_a_run(fixed_tokens, batches):
+    rig = Rig(lambda rows, tokens: 0.001 * (fixed_tokens + rows * tokens), pad={"x": 0})
+    rig.teach(tokens=10).teach(tokens=20)
+    for tokens in (10, 20) * 4:  # Together they would have 40 tokens of padding.
+        rig.offer(tokens=tokens)
+    assert len(rig.drain()) == batches
+
+
+def test_from_a_cold_start_a_crowd_is_not_padded_to_its_longest():
+    rig = Rig(per_row, pad={"x": 0})
+    for tokens in [*range(8, 38), 500]:
+        rig.offer(tokens=tokens)
+    [longest] = [b for b in rig.drain() if any(task.plan.width == 500 for task in b.tasks)]
+    assert longest.rows == 1
 
 
 def test_a_rare_length_runs_when_its_turn_comes():
