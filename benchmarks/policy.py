@@ -12,7 +12,7 @@ from benchmarks.harness import command
 from benchmarks.harness.h2load import load
 from benchmarks.harness.protocols import RUN
 from benchmarks.harness.report import Row, compared, judged
-from benchmarks.harness.rounds import Rounds, Sample, fastest, spread
+from benchmarks.harness.rounds import Rounds, Sample, spread
 from benchmarks.harness.servers import Server, carpool
 from benchmarks.harness.workloads import (
     PADDING_TABLE,
@@ -32,6 +32,8 @@ OVERLOAD = 3
 DEADLINE_SECONDS = 0.25
 MIXED_REQUESTS = 256
 PATIENCE_SECONDS = 60
+# These rounds begin and end with an empty queue, which must be a small part of them.
+LONG_ROUNDS = 4
 
 
 def against_grid(
@@ -50,30 +52,28 @@ def against_grid(
     with carpool(models) as server:
         grid = {model: load(server, RUN, model, workload, CALLERS) for model in models}
         default = grid.pop("default")
-        finalists = rounds.screen(grid, keep=FINALISTS)
-        results = rounds.alternate({"default": default, **finalists})
+        results = rounds.alternate({"default": default, **rounds.best(grid, FINALISTS)})
     measure = f"`{name}`: default settings against the best of {len(grid)} fixed ones"
-    yield compared(measure, results, "default", fastest(results, finalists), at_least=0.95)
+    yield compared(measure, results, *results, at_least=0.95)
 
 
 def overload(rounds: Rounds) -> Iterator[Row]:
     workload, random = minilm(), np.random.default_rng(0)
-    rounds = rounds.longer(workload.slowness)
-    bare = rounds.screen(workload.bare_by_size(), keep=2)
+    [(name, bare)] = rounds.best(workload.bare_by_size(), FINALISTS).items()
     with carpool({"minilm": {"path": workload.path}}) as server:
 
         def on_time(seconds: float) -> Sample:
             # Capacity is taken afresh, so that the overload stays the same as the machine drifts.
-            offered = OVERLOAD * max(run(seconds / 10).rate for run in bare.values())
+            offered = OVERLOAD * bare(seconds / 4).rate
             # Given how many there are, Poisson arrivals are spread uniformly.
             arrivals = np.sort(random.uniform(0, seconds, max(1, round(offered * seconds))))
             sample = asyncio.run(_open_loop(server, workload, arrivals, seconds))
             time.sleep(DEADLINE_SECONDS)  # A batch that was too late may still be running.
             return sample
 
-        results = rounds.alternate({"on time": on_time, **bare})
+        results = rounds.longer(LONG_ROUNDS).alternate({"on time": on_time, name: bare})
     measure = f"`overload`: answers on time at {OVERLOAD}x capacity, against the bare model's best"
-    yield compared(measure, results, "on time", fastest(results, bare), at_least=0.85)
+    yield compared(measure, results, *results, at_least=0.85)
     yield judged("Their p99 latency", spread(results["on time"], "p99_ms"), " ms")
 
 
@@ -123,7 +123,7 @@ def mixed(rounds: Rounds) -> Iterator[Row]:
             return sample
 
         bare = partial(workload.bare, requests)
-        results = rounds.longer(workload.slowness).alternate({"served": served, "bare": bare})
+        results = rounds.longer(LONG_ROUNDS).alternate({"served": served, "bare": bare})
     measure = "`mixed`: the padding table alone, against the bare model one at a time"
     yield compared(measure, results, "served", "bare", at_least=1.5)
     detail = f"of {len(differences):,} answers"

@@ -61,6 +61,12 @@ class Rounds(NamedTuple):
         _progress("screening", rates)
         return {name: contenders[name] for name in sorted(rates, key=rates.get)[-keep:]}
 
+    def best(self, contenders: Mapping[str, Contender], finalists: int) -> dict[str, Contender]:
+        """The one fastest, settled in rounds that do not count, for the same reason."""
+        kept = self.screen(contenders, finalists)
+        name = fastest(Rounds(3, self.seconds / 2).alternate(kept), kept)
+        return {name: kept[name]}
+
 
 def spread(samples: Sequence[Sample], field: str = "rate") -> Spread:
     return Spread.of(getattr(sample, field) for sample in samples)
