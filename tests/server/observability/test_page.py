@@ -62,16 +62,16 @@ def visit(browser):
 
 def test_it_shows_a_model_and_follows_it_until_the_server_goes(tmp_path, visit):
     with scripted_server(tmp_path) as scripted:
-        for rows in (1, 1, 4, 4):
+        for rows in [1] * 10 + [4] * 10:  # The policy learns from only some of these.
             scripted.stub.Run(request(*[1] * rows, id=f"of-{rows}"))
         page = visit(scripted.server)
         expect(page.get_by_role("status")).to_have_text("Ready")
         expect(page.locator(".tensors")).to_contain_text("uint8[?, ?] optional")
         expect(page.get_by_label("Runs by their number of rows").locator("title")).to_have_text(
-            ["2 runs", "0 runs", "2 runs", *["0 runs"] * 4]
+            ["10 runs", "0 runs", "10 runs", *["0 runs"] * 4]
         )
         expect(page.get_by_label("Time for each row").locator("circle")).to_have_count(2)
-        expect(page.locator(".slowest tr", has_text="of-4").first).to_contain_text("[4]")
+        expect(page.locator(".slowest tbody tr").first).to_have_text(re.compile(r"of-(\d)Run\[\1]"))
         scripted.hold()
         waiting = scripted.stub.Run.future(request(1, 2, 3))
         expect(page.locator(".brief td").nth(7)).to_have_text("3")

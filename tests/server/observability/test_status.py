@@ -26,7 +26,8 @@ def status(server, query=""):
 def test_a_model_under_traffic(tmp_path):
     with scripted_server(tmp_path) as scripted:
         scripted.server.monitor.stop()  # So that nothing leaves the window.
-        replies = [scripted.stub.Run(request(*[1] * rows)) for rows in (1, 1, 1, 4, 4)]
+        # The policy learns from only some of a lone caller's runs.
+        replies = [scripted.stub.Run(request(*[1] * rows)) for rows in [1] * 19 + [4] * 10]
         refusal(scripted.stub.Run, request(RAISE))
         refusal(scripted.stub.Run, request(1, model="other"))
         scripted.hold()
@@ -38,17 +39,17 @@ def test_a_model_under_traffic(tmp_path):
     assert server["unrouted_per_second"] * server["window_seconds"] == pytest.approx(1)
     [version] = models["m"]["versions"]
     assert (version["version"], version["state"], version["queued_rows"]) == (1, "ready", 3)
-    assert version["requests_per_second"] == pytest.approx(6 * version["failures_per_second"])
+    assert version["requests_per_second"] == pytest.approx(30 * version["failures_per_second"])
     assert version["rows_per_run"] == 2
     assert version["p99_seconds"] > 0.8 * max(reply.metadata.compute_seconds for reply in replies)
-    assert {b["up_to"]: b["runs"] for b in version["batch_sizes"] if b["runs"]} == {1: 4, 4: 2}
+    assert {b["up_to"]: b["runs"] for b in version["batch_sizes"] if b["runs"]} == {1: 20, 4: 10}
     [signature] = version["signatures"]
     assert signature["inputs"] == [
         {"name": "x", "type": "float32[?]", "optional": False},
         {"name": "load", "type": "uint8[?, ?]", "optional": True},
     ]
     [curve] = signature["cost_curves"]
-    assert [(point["rows"], point["runs"]) for point in curve["points"]] == [(1, 2), (4, 2)]
+    assert [point["rows"] for point in curve["points"] if point["runs"]] == [1, 4]
 
 
 @pytest.fixture(scope="module")
