@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
-from carpool_batching import CancellationToken, InvalidInput, Result, SessionError
+from carpool_batching import CancellationToken, Result, SessionError
 from carpool_batching.task import Outcome
 from carpool_server.gateway import Gateway
 from carpool_server.models.served import ServedVersion
@@ -96,7 +96,7 @@ def _streamed(index: int, reply: bytes) -> bytes:
 def _streamed_failure(index: int, request: bytes, error: SessionError) -> bytes:
     # Clients take an empty message for a success.
     response = StreamResponse(error_message=bounded_text(error.message) or error.code.name)
-    with contextlib.suppress(InvalidInput):
+    with contextlib.suppress(SessionError):
         response.infer_response.id = wire.parse(InferRequest, request).id
     encoded: bytes = response.SerializeToString()
     return encoded

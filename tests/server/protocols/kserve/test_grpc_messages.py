@@ -123,6 +123,14 @@ def test_a_failure_on_a_stream_carries_the_id(stub):
     assert served.infer_response.raw_output_contents == [b"1"]
 
 
+def test_a_request_of_too_many_parts_fails_alone_on_its_stream(stub):
+    sent = [request("int8", "INT8", [1, 1], [b"1"]) for _ in range(2)]
+    sent[0].inputs[0].shape.extend([1] * 2**20)
+    failed, served = stub.ModelStreamInfer(iter(sent))
+    assert "more than 1048576" in failed.error_message
+    assert served.infer_response.raw_output_contents == [b"1"]
+
+
 def test_a_repeated_header_is_not_parsed_again(stub):
     def echoed(n):
         sent = request("uint8", "UINT8", [1, 77], [bytes([n]) * 77])
