@@ -1,5 +1,6 @@
 """Who may call what. Every transport asks here, before it reads a request's message."""
 
+import contextlib
 import hashlib
 import hmac
 import logging
@@ -9,6 +10,7 @@ from pathlib import Path
 from carpool_batching import Code, SessionError
 from carpool_protos.credentials import CredentialsError, read_tokens
 from carpool_server.settings.server import AuthSettings
+from carpool_server.settings.writers import wait_if_just_emptied
 from carpool_server.transports.calls import Endpoints
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ class TokenFile:
 
     def reread(self) -> None:
         """An emptied file revokes every token. One that cannot be used changes nothing."""
+        with contextlib.suppress(OSError):  # Reading it says what is wrong.
+            wait_if_just_emptied(self._file)
         try:
             digests = self._read()
         except CredentialsError as error:

@@ -5,6 +5,8 @@ import http.client
 import logging
 import re
 import socket
+import time
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -17,6 +19,7 @@ from carpool_protos.credentials import CredentialsError
 from carpool_server import access
 from carpool_server.access import TokenFile
 from carpool_server.protocols.kserve.messages import message
+from carpool_server.settings import writers
 from carpool_server.transports.calls import Endpoints
 from support.scripted import eventually, refusal, request, scripted_server
 
@@ -179,6 +182,18 @@ def test_a_broken_file_changes_nothing_and_an_emptied_one_revokes(tmp_path, capl
     file.write_text("")
     tokens.reread()
     assert "old" not in tokens
+
+
+def test_a_file_caught_in_the_middle_of_a_save_revokes_nothing(tmp_path, monkeypatch):
+    file = tmp_path / "tokens"
+    file.write_text("old")
+    tokens = TokenFile(file)
+    file.write_text("")
+    saving = SimpleNamespace(sleep=lambda _: file.write_text("old\nnew"), time=time.time)
+    monkeypatch.setattr(writers, "time", saving)
+    monkeypatch.setattr(writers, "EMPTY_SECONDS", 3600)
+    tokens.reread()
+    assert ("old" in tokens, "new" in tokens) == (True, True)
 
 
 @pytest.mark.parametrize(
