@@ -7,6 +7,7 @@ import ssl
 import threading
 from collections.abc import Coroutine
 from typing import Any
+from weakref import WeakSet
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -28,13 +29,13 @@ class _CappedListener(socket.socket):
     def __init__(self, listener: socket.socket, most: int) -> None:
         super().__init__(fileno=listener.detach())
         self._most = most
-        self._accepted: set[socket.socket] = set()  # Some may have closed.
+        self._accepted: WeakSet[socket.socket] = WeakSet()  # Some may have closed.
         self._refused = 0
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, peer = super().accept()
         if len(self._accepted) >= self._most:
-            self._accepted = {each for each in self._accepted if each.fileno() >= 0}
+            self._accepted = WeakSet(each for each in self._accepted if each.fileno() >= 0)
         if len(self._accepted) >= self._most:
             connection.close()
             self._refused += 1

@@ -30,7 +30,8 @@ _VERSION = re.compile(r"0*[0-9]{1,18}")
 # The top of a Hugging Face repository, in that hub's cache or in Carpool's.
 _HUB_ROOT = re.compile(r".*/models--(?:[^/]+--)?([^/]+)(?:/snapshots/[^/]+)?", re.DOTALL)
 
-_path = lru_cache(maxsize=2**15)(Path)
+# Every look at a source makes the same paths again, which was much of an idle server's work.
+_path = lru_cache(maxsize=2**13)(Path)
 
 
 class Finder:
