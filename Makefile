@@ -14,8 +14,9 @@ serve: .venv/.runtime
 demo: .venv/.runtime
 	$(BIN)/python examples/digits/demo.py
 
+# Many tests wait for a server, so three workers suit even two cores. ARGS="-n 0" runs in one.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 # PyTorch, TensorFlow, and the tests that download public models.
 test-frameworks: .venv-frameworks/.dev
