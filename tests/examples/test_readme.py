@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import subprocess
@@ -6,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.servers import server_process
+from support.servers import carpool_command, server_process
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
@@ -18,6 +19,10 @@ def test_the_first_screen_works_as_written():
     with server_process(*serve, "--port=0", "--http-port=0", cwd=ROOT) as server:
         command = [sys.executable, "-c", program.replace("localhost:8500", server.grpc_address)]
         printed = subprocess.check_output(command, cwd=ROOT, text=True)
+        bench = re.search(r"`carpool (bench .*?)`", README)[1].split()
+        options = [f"--server={server.grpc_address}", "--seconds=0.1", "--concurrency=2", "--json"]
+        report = json.loads(subprocess.check_output(carpool_command(*bench, *options)))
+    assert report["model"] == "digits"
     assert printed == f"{np.load(ROOT / 'examples/digits/labels.npy')[:3]} 3\n"
 
 
