@@ -10,18 +10,20 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from carpool_batching.observer import Drop
+from carpool_batching.options import BatchingOptions
 from carpool_batching.padding import padded_bytes
 from carpool_batching.policy import (
     Batch,
     Decision,
+    FixedPolicy,
     Instances,
+    LearnedPolicy,
     Load,
     Policy,
     Run,
     Wait,
     Waiting,
     first_rows,
-    policy_for,
 )
 from carpool_batching.result import CloseReason
 from carpool_batching.task import Plan, Task
@@ -203,9 +205,15 @@ class Backlog:
             if not idle:
                 return None
             del self.signatures[min(idle, key=lambda name: self.signatures[name].last_used)]
-        state = SignatureState(policy_for(plan.options), Load(self.instances))
+        state = SignatureState(_policy_for(plan.options), Load(self.instances))
         self.signatures[plan.signature] = state
         return state
+
+
+def _policy_for(options: BatchingOptions) -> Policy:
+    if options.policy is not None:
+        return options.policy(options)
+    return LearnedPolicy(options) if options.batch_timeout_ms is None else FixedPolicy(options)
 
 
 def _entitlement(queue: TaskQueue) -> tuple[float, ...]:

@@ -1,6 +1,5 @@
 """Policies decide which waiting requests run, and when. `base` has the contract."""
 
-from carpool_batching.options import BatchingOptions
 from carpool_batching.policy.base import (
     Batch,
     Decision,
@@ -31,11 +30,4 @@ __all__ = [
     "Wait",
     "Waiting",
     "first_rows",
-    "policy_for",
 ]
-
-
-def policy_for(options: BatchingOptions) -> Policy:
-    if options.policy is not None:
-        return options.policy(options)
-    return LearnedPolicy(options) if options.batch_timeout_ms is None else FixedPolicy(options)

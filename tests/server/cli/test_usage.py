@@ -8,6 +8,7 @@ import pytest
 import typer.main
 
 from carpool_server.cli import app, running
+from carpool_server.settings import ServerSettings
 from support.command_line import carpool
 
 
@@ -26,6 +27,12 @@ def test_help_has_examples_and_every_flag_a_variable(name):
     flags = {p.opts[0]: p.envvar for p in command.params if p.opts[0].startswith("--")}
     assert flags
     assert all(v == "CARPOOL_" + flag[2:].replace("-", "_").upper() for flag, v in flags.items())
+
+
+@pytest.mark.parametrize("name", ["host", "port", "http_port"])
+def test_help_shows_the_default_that_the_settings_have(name):
+    flags = {flag.name: flag for flag in typer.main.get_command(app).commands["serve"].params}
+    assert flags[name].show_default == str(getattr(ServerSettings(), name))
 
 
 @pytest.mark.parametrize(
