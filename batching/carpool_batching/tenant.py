@@ -7,7 +7,7 @@ that `close` returns only when every caller has been answered.
 import logging
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from carpool_batching.backlog import Backlog, Dropped
 from carpool_batching.errors import SessionClosed
@@ -104,11 +104,14 @@ class Tenant:
     def deliver(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
         thread = threading.get_ident()
         self._delivering.append(thread)
+        remaining = iter(outcomes)
         if len(outcomes) > 1:
-            with self._scheduler.around_callbacks():
-                _complete(outcomes)
-        else:
-            _complete(outcomes)
+            try:
+                with self._scheduler.around_callbacks():
+                    _complete(remaining)
+            except Exception:
+                logger.exception("The scheduler's around_callbacks raised")
+        _complete(remaining)
         self._delivering.remove(thread)
         with self._lock:
             self._unfinished -= len(outcomes)
@@ -201,7 +204,7 @@ class Tenant:
         self._scheduler.stirred.add(pool)
 
 
-def _complete(outcomes: Sequence[tuple[Task, Outcome]]) -> None:
+def _complete(outcomes: Iterable[tuple[Task, Outcome]]) -> None:
     for task, outcome in outcomes:
         task.tenant = None  # A token that the caller keeps must not keep the model loaded.
         try:

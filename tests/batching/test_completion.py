@@ -50,6 +50,24 @@ def test_a_batchs_callbacks_all_run_inside_the_schedulers_wrapper():
     assert answered == [0, 3]
 
 
+@pytest.mark.parametrize("when", ["entering", "leaving"])
+def test_each_caller_is_answered_once_if_the_wrapper_raises(when, caplog):
+    rig = Rig()
+
+    @contextmanager
+    def wrapper():
+        if when == "leaving":
+            yield
+        raise MemoryError
+
+    rig.scheduler.around_callbacks = wrapper
+    callers = [rig.submit(floats(n)) for n in range(3)]
+    rig.drain()
+    rig.session.close()
+    assert [len(caller.outcomes) for caller in callers] == [1, 1, 1]
+    assert "around_callbacks raised" in caplog.text
+
+
 class TestExpiry:
     @pytest.mark.parametrize(("waited", "runs"), [(1 - TICK, [1]), (1, [])])
     def test_a_request_runs_until_the_tick_of_its_deadline(self, waited, runs):
