@@ -52,6 +52,8 @@ _ACCEPTS_AHEAD = 128
 # A turn takes in what is ready, for at most this long, and then starts the work once.
 _TURN_SECONDS = 1e-3
 _EVENTS_PER_BURST = 256
+# In a burst that is slow to decode, the work so far is started this often.
+_BURST_SECONDS = 20e-3
 # Watching a call for cancellation costs a sixth of a small request, so only slow ones are watched.
 _WATCH_AFTER_SECONDS = 50e-3
 
@@ -72,7 +74,10 @@ def replies_together() -> Iterator[None]:
     finally:
         held, _outbox.replies = _outbox.replies, outer
         for call, payload in held:
-            call.send(payload)
+            try:
+                call.send(payload)
+            except Exception as error:
+                call.fail(for_the_caller(error))
 
 
 def is_supported(server: grpc.Server) -> bool:
@@ -161,8 +166,7 @@ class FastLane:
                     if (event := poll(0.0)).completion_type != completed:
                         break
                     burst.append(event)
-                for event in burst:
-                    event.tag(event)
+                self._handle(burst)
                 if monotonic() - began > _TURN_SECONDS:
                     break
                 event = poll(0.0)
@@ -174,6 +178,15 @@ class FastLane:
             self._turn_began = math.inf
         self._turn_took(monotonic() - began)
         return False
+
+    def _handle(self, burst: list[Any]) -> None:
+        monotonic = time.monotonic
+        start_work_at = monotonic() + _BURST_SECONDS
+        for event in burst:
+            event.tag(event)
+            if monotonic() > start_work_at:
+                self._after_turn()
+                start_work_at = monotonic() + _BURST_SECONDS
 
     def _watch_slow_calls(self, arrived_before: float) -> None:
         calls = self._unwatched
