@@ -79,10 +79,12 @@ class RequestStream(StreamListener):
         self._next_answer: bytes | None = None  # Taken, but too large for the last message.
 
     def on_message(self, payload: bytes) -> None:
+        if self._ending:
+            return
         try:
             message = self._format.unpack(payload)
         except LeaveLane as leave:
-            leave.detour.run(partial(self.on_message, payload), self._stream.finish)
+            leave.detour.run(partial(self.on_message, payload), self._stream.finish, len(payload))
             return
         except SessionError as error:
             self._end(error)
@@ -151,6 +153,8 @@ class RequestStream(StreamListener):
         """After each slice of time it joins the detour's queue again, behind other callers."""
 
         def start_some() -> None:
+            if self._window.closed:
+                return
             until = time.monotonic() + _SLICE_SECONDS
             self._start(first)
             while call := self._admit():
@@ -162,7 +166,7 @@ class RequestStream(StreamListener):
             self._start_waiting()
 
         self._on_detour = True
-        detour.run(start_some, self._stream.finish)
+        detour.run(start_some, self._stream.finish, len(first.request))
 
     def _start(self, call: "_StreamedCall") -> None:
         try:
@@ -244,9 +248,12 @@ class _StreamedCall(Call):
 
     def fail(self, error: SessionError) -> None:
         owner = self._owner
+        if owner._window.closed:
+            owner._answer(self, b"")  # Nobody will read it.
+            return
         try:
             answer = owner._format.failure(self.index, self.request, error)
         except LeaveLane as leave:  # It reads the request again, for its id.
-            leave.detour.run(partial(self.fail, error), owner._stream.finish)
+            leave.detour.run(partial(self.fail, error), owner._stream.finish, len(self.request))
         else:
             owner._answer(self, answer)

@@ -23,7 +23,7 @@ from carpool_server.transports.calls import (
     StreamListener,
     UnaryHandler,
 )
-from carpool_server.transports.errors import SHUTTING_DOWN, for_the_caller
+from carpool_server.transports.errors import for_the_caller
 
 # Two, so that no one request holds up the rest. More would only take the GIL from the lane.
 _THREADS = 2
@@ -53,7 +53,10 @@ class Detour:
         self._after_work = after_work
         self._threads = ThreadPoolExecutor(_THREADS, "carpool-detour")
         self._lock = threading.Lock()
-        self._waiting_calls = self._waiting_bytes = 0
+        self._waiting: dict[
+            object, int
+        ] = {}  # Each place in the queue, and the bytes that it holds.
+        self._waiting_bytes = 0
 
     def for_the_lane(self, endpoints: Endpoints) -> Endpoints:
         """The same methods, which may now leave the thread that calls them."""
@@ -63,20 +66,29 @@ class Detour:
             streams={path: partial(self._open, h) for path, h in endpoints.streams.items()},
         )
 
-    def run(self, work: Callable[[], None], fail: Callable[[SessionError], None]) -> None:
-        """`fail` is given whatever `work` raises."""
+    def run(
+        self, work: Callable[[], None], fail: Callable[[SessionError], None], nbytes: int
+    ) -> None:
+        """`work` holds `nbytes` while it waits. `fail` is given its error, or why it cannot run."""
+        place = object()
 
-        def guarded() -> None:
-            try:
-                work()
-            except Exception as error:
-                fail(for_the_caller(error))
-            self._after_work()
+        def job() -> None:
+            if self._leave_queue(place):
+                try:
+                    work()
+                except Exception as error:
+                    fail(for_the_caller(error))
+                self._after_work()
 
+        if not self._join_queue(place, nbytes):
+            fail(SessionError(Code.UNAVAILABLE, "too many large requests wait to be decoded"))
+            return
         try:
-            self._threads.submit(guarded)
-        except RuntimeError:
-            fail(SHUTTING_DOWN)
+            self._threads.submit(job)
+        except RuntimeError as error:
+            # An executor that cannot start a thread keeps the job, and may yet run it.
+            if self._leave_queue(place):
+                fail(SessionError(Code.UNAVAILABLE, f"no thread can decode the request: {error}"))
 
     def close(self) -> None:
         """Once it returns, no thread of the detour can answer a call."""
@@ -92,27 +104,33 @@ class Detour:
             try:
                 return handler(call, payload)
             except LeaveLane:
-                self._take_place(len(payload))
-            token = CancellationToken()
-            self.run(partial(self._start_again, handler, call, payload, token), call.fail)
+                token = CancellationToken()
+            self.run(partial(_start_again, handler, call, payload, token), call.fail, len(payload))
             return token
 
         return handle
 
-    def _take_place(self, size: int) -> None:
+    def _join_queue(self, place: object, nbytes: int) -> bool:
         with self._lock:
-            if self._waiting_calls >= MAX_WAITING_CALLS or self._waiting_bytes >= MAX_WAITING_BYTES:
-                raise SessionError(Code.UNAVAILABLE, "too many large requests wait to be decoded")
-            self._waiting_calls += 1
-            self._waiting_bytes += size
+            if len(self._waiting) >= MAX_WAITING_CALLS or self._waiting_bytes >= MAX_WAITING_BYTES:
+                return False
+            self._waiting[place] = nbytes
+            self._waiting_bytes += nbytes
+            return True
 
-    def _start_again(
-        self, handler: UnaryHandler, call: Call, payload: bytes, token: CancellationToken
-    ) -> None:
+    def _leave_queue(self, place: object) -> bool:
+        """True only once for each place."""
         with self._lock:
-            self._waiting_calls -= 1
-            self._waiting_bytes -= len(payload)
-        if token.cancelled:
-            raise SessionError(Code.CANCELLED, "the caller has gone")
-        if (work := handler(call, payload)) is not None:
-            token.on_cancel(work.cancel)
+            if place not in self._waiting:
+                return False
+            self._waiting_bytes -= self._waiting.pop(place)
+            return True
+
+
+def _start_again(
+    handler: UnaryHandler, call: Call, payload: bytes, token: CancellationToken
+) -> None:
+    if token.cancelled:
+        raise SessionError(Code.CANCELLED, "the caller has gone")
+    if (work := handler(call, payload)) is not None:
+        token.on_cancel(work.cancel)

@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from carpool_protos.tensors import to_tensor
 from carpool_protos.v1 import inference_pb2 as pb
+from carpool_server.gateway import Gateway
 from carpool_server.protocols import streaming
 from carpool_server.protocols.kserve.messages import InferRequest
 from carpool_server.protocols.limits import LANE_OBJECTS
@@ -70,16 +71,33 @@ class Roadblock:
 
     def __init__(self, monkeypatch):
         self.open, self._arrivals = threading.Event(), SimpleQueue()
+        self._begun, self._ended = SimpleQueue(), SimpleQueue()
         run = detour.Detour.run
 
-        def held(owner, work, fail):
-            run(owner, lambda: self.open.wait(PATIENCE) and work(), fail)
+        def held(owner, work, fail, nbytes):
+            def in_time():
+                self._begun.put(None)
+                if self.open.wait(PATIENCE):
+                    work()
+                self._ended.put(None)
+
+            run(owner, in_time, fail, nbytes)
             self._arrivals.put(None)
 
         monkeypatch.setattr(detour.Detour, "run", held)
 
     def wait_for_one(self):
         self._arrivals.get(timeout=PATIENCE)
+
+    def wait_until_one_has_ended(self):
+        self._ended.get(timeout=PATIENCE)
+
+    def occupy_every_thread(self, scripted):
+        calls = [scripted.stub.Run.future(STRINGS) for _ in range(detour._THREADS)]
+        for _ in calls:
+            self.wait_for_one()
+            self._begun.get(timeout=PATIENCE)
+        return calls
 
 
 @pytest.fixture
@@ -110,12 +128,50 @@ def test_a_refusal_on_the_detour_is_told_and_counted_once(scripted):
 
 @pytest.mark.parametrize("limit", ["MAX_WAITING_CALLS", "MAX_WAITING_BYTES"])
 def test_only_so_much_may_wait_for_it(scripted, roadblock, monkeypatch, limit):
+    calls = roadblock.occupy_every_thread(scripted)
     monkeypatch.setattr(detour, limit, 1)
-    first = scripted.stub.Run.future(STRINGS)
-    roadblock.wait_for_one()
-    assert refusal(scripted.stub.Run, STRINGS)[0] is StatusCode.UNAVAILABLE
+    with OpenStream(scripted.channel) as waiting, OpenStream(scripted.channel) as refused:
+        waiting.send(STRINGS)
+        waiting.half_close()
+        roadblock.wait_for_one()
+        assert refusal(scripted.stub.Run, STRINGS)[0] is StatusCode.UNAVAILABLE
+        refused.send(STRINGS)
+        assert refused.rest() == ([], StatusCode.UNAVAILABLE)
+        roadblock.open.set()
+        assert waiting.rest() == ([(0, [["a" * 20] * MANY])], StatusCode.OK)
+    assert [call.result().outputs for call in calls] == [scripted.stub.Run(STRINGS).outputs] * 2
+
+
+def test_a_stream_that_is_cancelled_as_it_waits_is_not_decoded(scripted, roadblock, monkeypatch):
+    closed, on_closed = threading.Event(), streaming.RequestStream.on_closed
+    monkeypatch.setattr(
+        streaming.RequestStream, "on_closed", lambda stream: (on_closed(stream), closed.set())
+    )
+    submitted = []
+    monkeypatch.setattr(Gateway, "submit", lambda *arguments: submitted.append(arguments))
+    with OpenStream(scripted.channel) as stream:
+        stream.send(STRINGS)
+        roadblock.wait_for_one()
+        closed.clear()
+    assert closed.wait(PATIENCE)
     roadblock.open.set()
-    assert first.result().outputs == scripted.stub.Run(STRINGS).outputs
+    roadblock.wait_until_one_has_ended()
+    assert submitted == []
+
+
+def test_work_for_which_no_thread_can_start_fails_and_never_runs(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    side, heard = detour.Detour(lambda: None), SimpleQueue()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        side.run(lambda: heard.put("the first ran"), heard.put, 1)
+    assert "can't start new thread" in heard.get_nowait().message
+    side.run(lambda: heard.put("the second ran"), heard.put, 1)
+    assert heard.get(timeout=PATIENCE) == "the second ran"
+    side.close()
+    assert heard.empty()
 
 
 def test_cancelling_reaches_a_request_that_came_by_the_detour(scripted):
@@ -155,16 +211,12 @@ def test_a_stream_of_many_requests_takes_turns(scripted, roadblock, monkeypatch)
         roadblock.wait_for_one()
 
 
-def test_a_streamed_request_that_is_cancelled_is_read_again_off_the_lane(scripted, roadblock):
+def test_a_streamed_request_that_fails_is_read_again_off_the_lane(scripted, roadblock):
     """For its id, which goes with the error."""
     roadblock.open.set()
-    scripted.script.close_gate()
-    held = scripted.hold()
+    message = InferRequest(
+        model_name="absent", id="mine", inputs=MESSAGES["typed integers"][1].inputs
+    )
     stream = scripted.channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
-    call = stream(iter([MESSAGES["typed integers"][1].SerializeToString()]))
-    scripted.wait_until_queued(1)
-    roadblock.wait_for_one()
-    call.cancel()
-    roadblock.wait_for_one()
-    scripted.script.release()
-    assert held.code() is StatusCode.OK
+    [reply] = stream(iter([message.SerializeToString()]), timeout=PATIENCE)
+    assert (b"absent" in reply, b"mine" in reply) == (True, True)
