@@ -6,7 +6,6 @@ It only lists folders: no file is opened, and no fingerprint is taken.
 import re
 import zlib
 from collections import defaultdict
-from functools import lru_cache
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
@@ -30,9 +29,6 @@ _VERSION = re.compile(r"0*[0-9]{1,18}")
 # The top of a Hugging Face repository, in that hub's cache or in Carpool's.
 _HUB_ROOT = re.compile(r".*/models--(?:[^/]+--)?([^/]+)(?:/snapshots/[^/]+)?", re.DOTALL)
 
-# Every look at a source makes the same paths again, which was much of an idle server's work.
-_path = lru_cache(maxsize=2**13)(Path)
-
 
 class Finder:
     """Looks at one source, again and again.
@@ -46,8 +42,11 @@ class Finder:
         self._path = path
         self._name = name
         self._was_repository = False
+        self._paths: dict[str, Path] = {}
+        self._earlier_paths: dict[str, Path] = {}
 
     def find(self) -> Scan:
+        self._earlier_paths, self._paths = self._paths, {}
         try:
             if self._tree.is_folder(self._path):
                 models = self._models_in(self._path)
@@ -104,7 +103,7 @@ class Finder:
             try:
                 inner = self._tree.list(folder)
             except OSError as error:
-                members.append(_model(entry, folder, unreadable(folder, error)))
+                members.append(self._model(entry, folder, unreadable(folder, error)))
                 continue
             model = self._folder_model(entry, folder, inner, is_model=False)
             # A folder that holds only other things, such as docs/, is not meant as a model.
@@ -115,8 +114,12 @@ class Finder:
         for entry in filter(formats.is_weights, listing.files):
             path, stem = f"{repository}/{entry}", split_suffix(entry)[0]
             tomls = [toml for toml in _toml_names(stem) if toml in files]
-            version = FoundVersion(_path(repository), _path(path), owns_folder=False)
-            members.append(_model(stem, path, {1: version}, *[f"{repository}/{t}" for t in tomls]))
+            version = FoundVersion(
+                self._as_path(repository), self._as_path(path), owns_folder=False
+            )
+            members.append(
+                self._model(stem, path, {1: version}, *[f"{repository}/{t}" for t in tomls])
+            )
         return members
 
     def _folder_model(self, name: str, folder: str, listing: Listing, is_model: bool) -> FoundModel:
@@ -129,7 +132,7 @@ class Finder:
                 versions = {1: version}
                 if version.path and (own := f"{version.path.stem}.toml") in listing.files:
                     tomls.append(own)
-        return _model(name, folder, versions, *[f"{folder}/{t}" for t in tomls], triton=triton)
+        return self._model(name, folder, versions, *[f"{folder}/{t}" for t in tomls], triton=triton)
 
     def _numbered_versions(self, folder: str, listing: Listing) -> dict[int, FoundVersion]:
         spellings = defaultdict(list)
@@ -143,7 +146,9 @@ class Finder:
                 versions[number] = self._version(first, any_script=True)
                 continue
             message = f"{' and '.join(entries)} in {folder!r} are the same version; keep one"
-            versions[number] = FoundVersion(_path(first), problem=Problem(Fault.AMBIGUOUS, message))
+            versions[number] = FoundVersion(
+                self._as_path(first), problem=Problem(Fault.AMBIGUOUS, message)
+            )
         return versions
 
     def _version(
@@ -160,11 +165,11 @@ class Finder:
                 inside = f"{folder}/{nested}"
                 choice = formats.choose(self._tree.list(inside), False)
         except OSError as error:
-            return FoundVersion(_path(folder), problem=unreadable(inside, error))
+            return FoundVersion(self._as_path(folder), problem=unreadable(inside, error))
         if choice.fault:
             problem = Problem(choice.fault, f"in {inside!r}, {choice.reason}")
-            return FoundVersion(_path(folder), problem=problem)
-        return FoundVersion(_path(folder), _path(f"{inside}/{choice.entry}"))
+            return FoundVersion(self._as_path(folder), problem=problem)
+        return FoundVersion(self._as_path(folder), self._as_path(f"{inside}/{choice.entry}"))
 
     def _file_model(self, path: str) -> FoundModel:
         folder, filename = split(path)
@@ -184,7 +189,7 @@ class Finder:
             return self._lone_version_model(path, folder, version)
         name = self._name or stem
         tomls = self._files_in(folder, *_toml_names(name), f"{stem}.toml", SETTINGS_FILE)
-        return _model(name, path, {1: version}, *tomls)
+        return self._model(name, path, {1: version}, *tomls)
 
     def _lone_version_model(self, path: str, folder: str, version: FoundVersion) -> FoundModel:
         """A model that its folder names, or the folder above if that one is a version."""
@@ -194,7 +199,7 @@ class Finder:
         tomls = self._files_in(folder, *_toml_names(name), "model.toml")
         tomls += self._files_in(home, SETTINGS_FILE)
         triton = next(iter(self._files_in(home, TRITON_CONFIG)), None)
-        return _model(name, path, {number: version}, *tomls, triton=triton)
+        return self._model(name, path, {number: version}, *tomls, triton=triton)
 
     def _folder_name(self, folder: str) -> str:
         parent, name = split(folder)
@@ -209,29 +214,34 @@ class Finder:
         paths = (f"{folder}/{name}" for name in dict.fromkeys(names))
         return [path for path in paths if is_file(self._tree, path)]
 
+    def _model(
+        self,
+        title: str,
+        path: str,
+        content: dict[int, FoundVersion] | Problem,
+        *tomls: str,
+        triton: str | None = None,
+    ) -> FoundModel:
+        """Makes a model of its versions. Of `tomls`, the first applies."""
+        name = name_from(title)
+        if not content:
+            content = Problem(Fault.EMPTY, f"in {path!r}, there is no version or model file yet")
+        elif name is None:
+            message = f"{title!r} gives no name: {NAME_RULE}; rename it, or serve it as NAME=PATH"
+            content = Problem(Fault.BAD_NAME, message)
+        return FoundModel(
+            name or f"unnamed_{zlib.crc32(ascii(title).encode()):08x}",
+            self._as_path(path),
+            versions={} if isinstance(content, Problem) else content,
+            settings_file=self._as_path(tomls[0]) if tomls else None,
+            triton_config=self._as_path(triton) if triton else None,
+            problem=content if isinstance(content, Problem) else None,
+        )
 
-def _model(
-    title: str,
-    path: str,
-    content: dict[int, FoundVersion] | Problem,
-    *tomls: str,
-    triton: str | None = None,
-) -> FoundModel:
-    """Makes a model of its versions. Of `tomls`, the first applies."""
-    name = name_from(title)
-    if not content:
-        content = Problem(Fault.EMPTY, f"in {path!r}, there is no version or model file yet")
-    elif name is None:
-        message = f"{title!r} gives no name: {NAME_RULE}; rename it, or serve it as NAME=PATH"
-        content = Problem(Fault.BAD_NAME, message)
-    return FoundModel(
-        name or f"unnamed_{zlib.crc32(ascii(title).encode()):08x}",
-        _path(path),
-        versions={} if isinstance(content, Problem) else content,
-        settings_file=_path(tomls[0]) if tomls else None,
-        triton_config=_path(triton) if triton else None,
-        problem=content if isinstance(content, Problem) else None,
-    )
+    def _as_path(self, text: str) -> Path:
+        """Reuses the last look's paths, since making them is much of an idle server's work."""
+        path = self._paths[text] = self._earlier_paths.get(text) or Path(text)
+        return path
 
 
 def _toml_names(title: str) -> tuple[str, str]:
