@@ -26,6 +26,7 @@ _HAND_OVER_SECONDS = 1e-3
 # With one core, callers can come back only while the pool is off it. Having answered this many, a
 # thread steps aside, so that they join the next batch and do not need one of their own.
 _STEP_ASIDE_AFTER_TASKS = 8
+_STEP_ASIDE_SECONDS = 50e-6
 
 
 class Scheduler:
@@ -160,7 +161,7 @@ class Scheduler:
                 pool.returning.add(alarm)
         tenant.deliver(outcomes)
         if self._one_core and len(outcomes) >= _STEP_ASIDE_AFTER_TASKS:
-            time.sleep(0)
+            time.sleep(_STEP_ASIDE_SECONDS)
 
     def _offer(self, instances: Instances, pool: Pool) -> None:
         """Gives the next pool that wants a freed instance the first chance at it.

@@ -10,6 +10,8 @@ The rules here each come from an experiment:
   aborts the process, so `close` comes after everything that can reply has ended.
 - Every call into grpcio releases the GIL, and a busy Python thread is slow to give it back. So
   the switch interval is short, and the lane thread never blocks.
+- A poll that finds nothing waits on a timer, even if its deadline has passed. With Linux's usual
+  timer slack that is a sleep of 85 microseconds, several times for each lone request.
 - An operation object is used in one batch only.
 - grpcio's code and ours push each other out of the processor's caches. So events are taken in
   bursts before any is handled, and a batch's replies are all encoded before any is sent.
@@ -43,6 +45,7 @@ from carpool_server.transports.calls import (
     UnaryHandler,
 )
 from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.timer_slack import remove_timer_slack
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +147,7 @@ class FastLane:
         self._thread.join()
 
     def _serve(self) -> None:
+        remove_timer_slack()
         ended = False
         while not ended:
             ended = self._turn()

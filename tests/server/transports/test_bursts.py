@@ -1,6 +1,8 @@
 """The lane takes events, and sends replies, in bursts. Neither may cost a caller its answer."""
 
+import ctypes
 import math
+import sys
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -19,6 +21,19 @@ from support.sessions import PATIENCE
 def scripted(tmp_path):
     with scripted_server(tmp_path) as running:
         yield running
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="timer slack is Linux's")
+def test_the_poll_that_ends_a_burst_has_no_timer_slack_to_sleep_through(scripted, monkeypatch):
+    get_timer_slack, submit, nanoseconds = 30, scripted.server.gateway.submit, []
+
+    def on_the_lane(*arguments):
+        nanoseconds.append(ctypes.CDLL(None).prctl(get_timer_slack))
+        return submit(*arguments)
+
+    monkeypatch.setattr(scripted.server.gateway, "submit", on_the_lane)
+    scripted.stub.Run(request(1), PATIENCE)
+    assert nanoseconds == [1]
 
 
 def test_work_starts_before_a_slow_burst_has_ended(scripted, monkeypatch):
