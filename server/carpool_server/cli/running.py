@@ -9,6 +9,7 @@ import sys
 from queue import SimpleQueue
 
 from carpool_server.cli.banner import banner
+from carpool_server.models.lifecycle.memory import share_heaps
 from carpool_server.observability.logs import configure_logging
 from carpool_server.server import Server
 
@@ -36,6 +37,7 @@ def run_until_signalled(server: Server) -> None:
     # What has been imported never becomes garbage, so the collector need not look at it again.
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    share_heaps()
     _take_turns_on_the_cores()
     server.registry.on_change(on_change)
     signal.signal(signal.SIGINT, on_signal)

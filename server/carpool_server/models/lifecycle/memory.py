@@ -1,24 +1,36 @@
-"""Gives the memory of closed models back to the system."""
+"""Keeps the allocator from holding memory that closed models and answered requests have freed."""
 
 import ctypes
 import gc
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from carpool_batching.cpus import usable_cpus
 
 # A collection stops every thread, so it gets no more than this share of the time.
 _SHARE_OF_TIME = 0.01
 
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MAPPED_FROM_WHILE_LOADING = 2**19
 # Where glibc's own threshold ends up once large blocks have been freed.
 _MAPPED_FROM_WHILE_SERVING = 2**25
 
 _loads_lock = threading.Lock()
 _loads = 0
+
+
+def share_heaps() -> None:
+    """Has glibc keep a heap for each usable core, not for each thread, unless told otherwise.
+
+    A large request passes through several threads, and each heap keeps its own peak.
+    """
+    if _IS_GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
+        _LIBC.mallopt(_M_ARENA_MAX, usable_cpus())
 
 
 @contextmanager
