@@ -66,7 +66,7 @@ class LearnedPolicy(Policy):
                 run = Run(waiting.tasks[:], CloseReason.IDLE, seconds)
                 return self._deadlines.fit(run, waiting, load, now)
 
-        limit = max(rows, min(waiting.max_rows, self._pacer.share(load, width, now)))
+        limit = max(rows, min(waiting.max_rows, self._pacer.share(load)))
         reason = CloseReason.IDLE
         if waiting.rows < limit:
             target = self._sizer.best(limit, rows, width)

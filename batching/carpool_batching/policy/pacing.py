@@ -19,18 +19,10 @@ class Pacer:
         self._costs = costs
         self._demand = demand
 
-    def share(self, load: Load, width: int, now: float) -> int:
+    def share(self, load: Load) -> int:
         """The most rows that one batch should take, so that no instance is left with nothing."""
         everyone = max(self._demand.peak_rows, load.queued_rows + load.running_rows)
-        share = math.ceil(everyone / load.instances.limit)
-        half = math.ceil(share / 2)
-        whole_cost = self._costs.estimate(share, width)
-        extra_cost = 2 * self._costs.estimate(half, width) - whole_cost
-        # With all its callers in one batch, the model idles while their answers travel. Two
-        # halves take turns, which is better if that time is more than a second run adds.
-        away = self._demand.seconds_away(now)
-        second_run_is_cheap = extra_cost < min(_SLOWEST_RETURN * away, whole_cost / 3)
-        return half if second_run_is_cheap and 0 < away < whole_cost else share
+        return math.ceil(everyone / load.instances.limit)
 
     def wait_until(self, waiting: Waiting, target_rows: int, load: Load, now: float) -> float:
         """Until when to wait for `target_rows`; a time in the past if waiting does not pay.

@@ -53,9 +53,7 @@ class Detour:
         self._after_work = after_work
         self._threads = ThreadPoolExecutor(_THREADS, "carpool-detour")
         self._lock = threading.Lock()
-        self._waiting: dict[
-            object, int
-        ] = {}  # Each place in the queue, and the bytes that it holds.
+        self._waiting: dict[object, int] = {}  # The bytes that each place in the queue holds.
         self._waiting_bytes = 0
 
     def for_the_lane(self, endpoints: Endpoints) -> Endpoints:

@@ -123,6 +123,18 @@ def test_instances_share_what_waits():
     assert [rig.take().rows for _ in range(4)] == [8, 8, 8, 8]
 
 
+def test_callers_who_come_back_together_stay_in_one_batch():
+    rig = Rig(lambda rows, _: 0.0005 + 0.00006 * rows).teach(sizes=(8, 16, 32, 64))
+    rig.teach(sizes=(64,) * 10, away=0.002)
+    batches = []
+    for _ in range(20):
+        for _ in range(64):
+            rig.offer()
+        batches += rig.drain()
+        rig.now += 0.002
+    assert sum(batch.rows == 64 for batch in batches) >= 18
+
+
 def test_it_waits_for_callers_who_are_on_their_way_back_and_runs_once_they_are():
     rig = Rig(per_run).teach(sizes=(1, 8)).teach(sizes=(8,) * 10, away=0.001)
     rig.offer()
