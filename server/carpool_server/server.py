@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from carpool_batching import PoolOptions, Scheduler
+from carpool_batching import PoolOptions, Scheduler, SessionError
 from carpool_server.access import Access
 from carpool_server.gateway import Gateway
 from carpool_server.models.manager import LoadHooks, ModelManager
@@ -22,6 +22,7 @@ from carpool_server.observability.metrics import ServerCollector
 from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
+from carpool_server.observability.turned_away import TurnedAway
 from carpool_server.protocols import kserve, native, tf_serving
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
@@ -79,7 +80,9 @@ class Server:
         )
         self.monitor = Monitor(self.registry, self.scheduler, self.gateway.unrouted)
         self.status = Status(self.registry, self.scheduler, self.health, self.monitor)
+        self._turned_away = TurnedAway()
         self.metrics = CollectorRegistry()
+        self.metrics.register(self._turned_away)
         self.metrics.register(self.monitor.stalls)
         self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
         ProcessCollector(namespace="carpool", registry=self.metrics)
@@ -127,7 +130,7 @@ class Server:
 
     def open_ports(self) -> None:
         endpoints = Endpoints.union(self.endpoints())
-        guard = partial(self.access.refusal, endpoints) if self.access.has_tokens else None
+        guard = partial(self._guard, endpoints) if self.access.has_tokens else None
         if self._listening.http_port:
             flag = self._listening.http_port_flag
             self._http = HttpPort(self.settings, endpoints, guard=guard, tls=self._https, flag=flag)
@@ -138,6 +141,7 @@ class Server:
                 guard=guard,
                 after_turn=self.scheduler.wake,
                 turn_took=self.monitor.stalls.on_lane_turn,
+                turned_away=self._turned_away.count,
                 is_ready=self.health.is_ready,
                 listening=self._listening,
             )
@@ -174,6 +178,11 @@ class Server:
             return False
         self._grpc.close()
         return True
+
+    def _guard(self, endpoints: Endpoints, path: str, authorization: str) -> SessionError | None:
+        if refusal := self.access.refusal(endpoints, path, authorization):
+            self._turned_away.count("token")
+        return refusal
 
     def _stop_http(self) -> None:
         if self._http:

@@ -17,8 +17,11 @@ NO_MESSAGE = SessionError(Code.INVALID_ARGUMENT, "the call ended without a reque
 
 
 class Admission:
-    def __init__(self, settings: ServerSettings, guard: Guard | None) -> None:
+    def __init__(
+        self, settings: ServerSettings, guard: Guard | None, on_full: Callable[[], None]
+    ) -> None:
         self.guard = guard
+        self._on_full = on_full
         self.read_timeout_s = settings.read_timeout_s
         self._max_streams = settings.max_open_streams
         self._stream_places = threading.Semaphore(settings.max_open_streams)
@@ -35,6 +38,7 @@ class Admission:
         """Unless it returns a refusal, `close_stream` must follow."""
         if self._stream_places.acquire(blocking=False):
             return None
+        self._on_full()
         message = f"the server has {self._max_streams} streams open, which is its max_open_streams"
         return SessionError(Code.UNAVAILABLE, message)
 

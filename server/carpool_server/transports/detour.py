@@ -49,8 +49,9 @@ def leave_lane() -> None:
 class Detour:
     """`after_work` starts what has been submitted, as the lane does after each turn."""
 
-    def __init__(self, after_work: Callable[[], None]) -> None:
+    def __init__(self, after_work: Callable[[], None], on_full: Callable[[], None]) -> None:
         self._after_work = after_work
+        self._on_full = on_full
         self._threads = ThreadPoolExecutor(_THREADS, "carpool-detour")
         self._lock = threading.Lock()
         self._waiting: dict[object, int] = {}  # The bytes that each place in the queue holds.
@@ -79,6 +80,7 @@ class Detour:
                 self._after_work()
 
         if not self._join_queue(place, nbytes):
+            self._on_full()
             fail(SessionError(Code.UNAVAILABLE, "too many large requests wait to be decoded"))
             return
         try:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 
@@ -30,7 +31,8 @@ _MIN_PING_INTERVAL_MS = 5000
 class GrpcPort:
     """`after_turn` is called after each burst of requests has been handed to its handlers.
 
-    `turn_took` is told the seconds of each of the lane's turns.
+    `turn_took` is told the seconds of each of the lane's turns, and `turned_away` the reason for
+    each call that there was no room for.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class GrpcPort:
         guard: Guard | None,
         after_turn: Callable[[], None],
         turn_took: Callable[[float], None],
+        turned_away: Callable[[str], None],
         is_ready: Callable[[], bool],
         listening: Listening,
     ) -> None:
@@ -48,13 +51,13 @@ class GrpcPort:
         if listening.grpc_port:
             # grpcio does not say why it cannot bind, so an ordinary socket tries first.
             listen(host, port, "--port").close()
-        admission = Admission(settings, guard)
+        admission = Admission(settings, guard, partial(turned_away, "streams"))
         self._interceptor = AdmissionInterceptor(admission)
         threads = _MAX_HANDLER_THREADS + settings.max_open_streams
         self._threads = ThreadPoolExecutor(threads, "carpool-grpc")
         options = list({**_options(settings), **listening.grpc_options}.items())
         self._server = grpc.server(self._threads, interceptors=[self._interceptor], options=options)
-        self._detour = Detour(after_turn)
+        self._detour = Detour(after_turn, partial(turned_away, "decoding"))
         self._lane = None
         if fast_lane.is_supported(self._server):
             self._lane = fast_lane.FastLane(

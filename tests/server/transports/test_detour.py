@@ -1,6 +1,7 @@
 """Requests that take long to decode leave the lane to other callers."""
 
 import threading
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
@@ -17,6 +18,7 @@ from carpool_server.protocols.tf_serving.messages import PredictRequest
 from carpool_server.transports import detour
 from support import models
 from support.scripted import OpenStream, first_output, refusal, request, scripted_server
+from support.servers import metric
 from support.sessions import PATIENCE
 
 RUN = "/carpool.v1.Inference/Run"
@@ -130,6 +132,8 @@ def test_a_refusal_on_the_detour_is_told_and_counted_once(scripted):
 def test_only_so_much_may_wait_for_it(scripted, roadblock, monkeypatch, limit):
     calls = roadblock.occupy_every_thread(scripted)
     monkeypatch.setattr(detour, limit, 1)
+    counted = partial(metric, scripted.server, "carpool_turned_away_total", reason="decoding")
+    before = counted()
     with OpenStream(scripted.channel) as waiting, OpenStream(scripted.channel) as refused:
         waiting.send(STRINGS)
         waiting.half_close()
@@ -137,6 +141,7 @@ def test_only_so_much_may_wait_for_it(scripted, roadblock, monkeypatch, limit):
         assert refusal(scripted.stub.Run, STRINGS)[0] is StatusCode.UNAVAILABLE
         refused.send(STRINGS)
         assert refused.rest() == ([], StatusCode.UNAVAILABLE)
+        assert counted() == before + 2
         roadblock.open.set()
         assert waiting.rest() == ([(0, [["a" * 20] * MANY])], StatusCode.OK)
     assert [call.result().outputs for call in calls] == [scripted.stub.Run(STRINGS).outputs] * 2
@@ -163,7 +168,7 @@ def test_work_for_which_no_thread_can_start_fails_and_never_runs(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    side, heard = detour.Detour(lambda: None), SimpleQueue()
+    side, heard = detour.Detour(lambda: None, lambda: None), SimpleQueue()
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         side.run(lambda: heard.put("the first ran"), heard.put, 1)

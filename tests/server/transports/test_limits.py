@@ -26,7 +26,7 @@ from support.scripted import (
     request,
     scripted_server,
 )
-from support.servers import http_get, serving
+from support.servers import http_get, metric, serving
 from support.sessions import PATIENCE
 
 RUN = "/carpool.v1.Inference/Run"
@@ -96,6 +96,7 @@ def test_streams_past_the_limit_are_refused_until_one_closes(tmp_path, lane):
             assert another() is StatusCode.UNAVAILABLE
             code, text = refusal(reflect)
             assert (code, "max_open_streams" in text) == (StatusCode.UNAVAILABLE, True)
+            assert metric(scripted.server, "carpool_turned_away_total", reason="streams") == 2
             assert first_output(scripted.stub.Run(request(1))) == [2]
         for _ in range(2):
             eventually(lambda: another() is StatusCode.OK)

@@ -22,6 +22,7 @@ from carpool_server.protocols.kserve.messages import message
 from carpool_server.settings import writers
 from carpool_server.transports.calls import Endpoints
 from support.scripted import eventually, refusal, request, scripted_server
+from support.servers import metric
 
 CALLER, MANAGER = "caller-secret", "manager-secret"
 KSERVE = "/inference.GRPCInferenceService/"
@@ -122,6 +123,13 @@ def test_a_management_token_alone_guards_management_alone(tmp_path):
     with guarded(tmp_path, ["management_tokens_file"]) as scripted:
         found = refusals(scripted, "")
         assert {name: s for name, s in found.items() if s} == dict.fromkeys(MANAGEMENT, 401)
+
+
+def test_each_refusal_is_counted_once(tmp_path, lane):
+    with guarded(tmp_path, ["management_tokens_file"], lane=lane) as scripted:
+        refused = [status for status in refusals(scripted, "").values() if status]
+        counted = metric(scripted.server, "carpool_turned_away_total", reason="token")
+        assert counted == len(refused) == len(MANAGEMENT)
 
 
 def test_with_no_management_tokens_nobody_manages(tmp_path):

@@ -1,0 +1,27 @@
+"""Counts the calls that a port refuses unread, and so cannot put down to any model."""
+
+import threading
+from collections.abc import Iterable
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+REASONS = ("token", "streams", "decoding")
+
+
+class TurnedAway(Collector):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts = dict.fromkeys(REASONS, 0)
+
+    def count(self, reason: str) -> None:
+        with self._lock:
+            self._counts[reason] += 1
+
+    def collect(self) -> Iterable[Metric]:
+        text = "Calls that a port refused before it had read their request."
+        family = CounterMetricFamily("carpool_turned_away", text, labels=["reason"])
+        for reason, count in self._counts.items():
+            family.add_metric([reason], count)
+        yield family
