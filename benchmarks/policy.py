@@ -22,6 +22,7 @@ from benchmarks.harness.workloads import (
     minilm,
     mlp,
     random_tokens,
+    tokens,
 )
 from carpool_client import AsyncClient, DeadlineExceeded, Unavailable
 
@@ -31,6 +32,8 @@ FINALISTS = 3
 OVERLOAD = 3
 DEADLINE_SECONDS = 0.25
 MIXED_REQUESTS = 256
+# Guesses at what one more run costs, in tokens.
+RUN_COSTS = (5, 15, 45)
 PATIENCE_SECONDS = 60
 # These rounds begin and end with an empty queue, which must be a small part of them.
 LONG_ROUNDS = 4
@@ -122,12 +125,38 @@ def mixed(rounds: Rounds) -> Iterator[Row]:
             differences.extend(check(out, expected[index]) for index, out in answers)
             return sample
 
-        bare = partial(workload.bare, requests)
-        results = rounds.longer(LONG_ROUNDS).alternate({"served": served, "bare": bare})
+        groupings = {
+            f"a run as {cost} tokens": partial(workload.bare, list(ideal_batches(requests, cost)))
+            for cost in RUN_COSTS
+        }
+        [ideal] = rounds.best(groupings, FINALISTS).values()
+        contenders = {"served": served, "bare": partial(workload.bare, requests), "ideal": ideal}
+        results = rounds.longer(LONG_ROUNDS).alternate(contenders)
     measure = "`mixed`: the padding table alone, against the bare model one at a time"
     yield compared(measure, results, "served", "bare", at_least=1.5)
+    yield compared("The same for ideal batches, with no server", results, "ideal", "bare")
     detail = f"of {len(differences):,} answers"
     yield judged("Largest difference from the bare model", max(differences), "", detail=detail)
+
+
+def ideal_batches(requests: Sequence[Tensors], run_cost: int) -> Iterator[Tensors]:
+    """Each `CALLERS` requests, in the groups that make padded tokens plus runs cost least."""
+    for first in range(0, len(requests), CALLERS):
+        rows = sorted(requests[first : first + CALLERS], key=_length)
+        cheapest: list[tuple[int, list[Sequence[Tensors]]]] = [(0, [])]
+        for end, longest in enumerate(rows, 1):
+            options = (
+                (cost + run_cost + (end - start) * _length(longest), [*groups, rows[start:end]])
+                for start, (cost, groups) in enumerate(cheapest)
+            )
+            cheapest.append(min(options, key=lambda option: option[0]))
+        for group in cheapest[-1][1]:
+            padded = [tokens(feeds["input_ids"][0], _length(group[-1])) for feeds in group]
+            yield {name: np.concatenate([feeds[name] for feeds in padded]) for name in padded[0]}
+
+
+def _length(feeds: Tensors) -> int:
+    return feeds["input_ids"].size
 
 
 async def _closed_loop(

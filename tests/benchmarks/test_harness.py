@@ -16,9 +16,10 @@ from benchmarks.harness.report import judged
 from benchmarks.harness.rounds import Rounds, Sample, Spread, ratio
 from benchmarks.harness.sender import Sender
 from benchmarks.harness.servers import Server
-from benchmarks.harness.workloads import check, floats, tiny
+from benchmarks.harness.workloads import check, floats, tiny, tokens
 from benchmarks.peers import results
 from benchmarks.peers.cases import Outcome
+from benchmarks.policy import ideal_batches
 from support.servers import metric, serving
 
 needs_h2load = pytest.mark.skipif(not shutil.which("h2load"), reason="h2load is not installed")
@@ -156,3 +157,11 @@ def test_a_benchmark_runs_from_the_command_line():
     printed = subprocess.check_output(command, cwd=machine.ROOT, text=True)
     assert "| `Run` against an empty `grpc.aio` handler |" in printed
     assert "at most 150 MB" in printed
+
+
+@pytest.mark.parametrize(("run_cost", "shapes"), [(5, [(2, 5), (2, 40)]), (500, [(4, 40)])])
+def test_ideal_batches_pad_only_where_a_run_would_cost_more(run_cost, shapes):
+    requests = [tokens([7] * length) for length in (40, 4, 39, 5)]
+    batches = list(ideal_batches(requests, run_cost))
+    assert [batch["input_ids"].shape for batch in batches] == shapes
+    assert sum(batch["attention_mask"].sum() for batch in batches) == 88
