@@ -20,6 +20,11 @@ def body(data=(1, 2, 3), shape=(1, 3), datatype="FP32", **members):
     return json.dumps({"inputs": [tensor], **members}).encode()
 
 
+def gzipped_body():
+    # Without the time in its header: these bytes become test ids, which workers must agree on.
+    return gzip.compress(body(), mtime=0)
+
+
 def binary(size, tail):
     tensor = {"name": "x", "shape": [1, 3], "datatype": "FP32"}
     head = json.dumps({"inputs": [{**tensor, "parameters": {"binary_data_size": size}}]}).encode()
@@ -49,7 +54,7 @@ def test_the_whole_reply(server):
         (body(id=None, parameters=None, outputs=None), {}),
         (body(outputs=[], parameters={"priority": None, "content_type": "np"}), {}),
         (body(parameters={"sequence_id": 0, "sequence_start": False}), {}),
-        (gzip.compress(body()), {"Content-Encoding": "GZIP"}),
+        (gzipped_body(), {"Content-Encoding": "GZIP"}),
         (zlib.compress(body()), {"Content-Encoding": "deflate"}),
         (body(), {LENGTH: len(body())}),
         binary(12, np.float32([1, 2, 3]).tobytes()),
@@ -97,7 +102,7 @@ def test_numbers_come_back_to_the_digit(server, model, datatype, text):
         (b'{"instances": [[1, 2, 3]]}', {}, "no `inputs`"),
         (b"", {}, "not valid JSON"),
         (body(), {"Content-Encoding": "gzip"}, "not valid gzip"),
-        (gzip.compress(body())[:-4], {"Content-Encoding": "gzip"}, "not one whole gzip"),
+        (gzipped_body()[:-4], {"Content-Encoding": "gzip"}, "not one whole gzip"),
         (body(), {"Content-Encoding": "br"}, "neither gzip nor deflate"),
         (body(), {LENGTH: "9999"}, LENGTH),
         (body(), {LENGTH: "-1"}, LENGTH),
