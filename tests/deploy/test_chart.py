@@ -95,7 +95,6 @@ def test_the_server_takes_the_secrets_and_leaves_the_probes_open(everything, tmp
     config = tomllib.loads(config_text(everything).replace("/run/carpool", str(tmp_path)))
     with serving(half_plus_two(tmp_path / "half.onnx", width=1), **config) as server:
         anonymous = ssl.create_default_context(cafile=authority.cert)
-        anonymous.verify_flags &= ~ssl.VERIFY_X509_STRICT
         url = f"https://{server.http_address}"
         for path in probe_paths(everything):
             urllib.request.urlopen(url + path, context=anonymous).close()
