@@ -42,6 +42,8 @@ class ServedVersion:
     restarts: Callable[[], int] = lambda: 0
     """How many of its worker processes have been replaced."""
     worker_pids: Callable[[], list[int]] = list
+    trouble: Callable[[], str] = lambda: ""
+    """Why it cannot answer just now, or nothing. It never blocks."""
     release: Callable[[], None] = lambda: None
     """Frees what closing the signatures does not."""
 

@@ -68,11 +68,11 @@ def _largest_allowed(keys: dict[str, Any]) -> int:
 
 
 class BatchingSettings(Table):
-    mode: Literal["auto", "batch", "map", "off"] = Field(
+    mode: Literal["auto", "prefer_batch", "batch", "map", "off"] = Field(
         default="auto",
-        description="`auto` merges requests where the model declares that its rows are "
-        "independent, `batch` always merges, `map` runs the model once per row, and `off` runs "
-        "each request as it came.",
+        description="`auto` merges requests once a [check](batch-safety.md) has shown that to be "
+        "safe, `prefer_batch` unless a check has shown it to be unsafe, and `batch` always. `map` "
+        "runs the model once per row, and `off` runs each request as it came.",
     )
     allowed_batch_sizes: Annotated[tuple[Count, ...], AfterValidator(_rising)] = Field(
         default=(),
@@ -116,8 +116,8 @@ class BatchingSettings(Table):
     )
     safety_check: StrictBool = Field(
         default=True,
-        description="On loading, [check](batch-safety.md) that a row's answer is the same alone "
-        "and in a batch.",
+        description="[Check](batch-safety.md) that a row's answer is the same alone and in a "
+        "batch. Turning it off is your word that it is, wherever the shapes allow merging.",
     )
     shared_inputs: Texts = Field(
         default=(), description="In `map` mode, inputs that go whole to every run, not row by row."
@@ -150,6 +150,11 @@ class ExecutionSettings(Table):
         default=None,
         description="Whether the model runs in the server's process or in a child. Left out, it "
         "is `process` for Python models and `thread` for others.",
+    )
+    stateful: StrictBool = Field(
+        default=False,
+        description="A run has effects, so each request [runs once](batch-safety.md#state), "
+        "alone and whole, and nothing is made up. The same as `stateful = True` on a Python Model.",
     )
     device: Annotated[str | tuple[str, ...], BeforeValidator(_devices)] = Field(
         default=_LOADING.device,
@@ -246,6 +251,11 @@ class ModelSettings(Table):
     )
     outputs: dict[str, OutputSettings] = Field(
         default={}, description="Corrects or reshapes an output, or declares it for TorchScript."
+    )
+    trust_remote_code: StrictBool = Field(
+        default=False,
+        description="Lets a hub repository's Python or pickle run. It counts only in the server's "
+        "own settings, never in a file that was downloaded.",
     )
     versions: VersionSettings = Field(
         default=VersionSettings(),

@@ -31,7 +31,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("text", "mode", "most", "shape"),
     [
-        (TENSORS + "max_batch_size: 8 dynamic_batching {}", "batch", 8, (-1, 16)),
+        (TENSORS + "max_batch_size: 8 dynamic_batching {}", "prefer_batch", 8, (-1, 16)),
         (TENSORS + "max_batch_size: 8", "off", 8, (-1, 16)),
         (TENSORS + "max_batch_size: 0 dynamic_batching {}", "off", 256, (16,)),
         (TENSORS, "off", 256, (16,)),

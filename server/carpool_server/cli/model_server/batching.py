@@ -49,7 +49,7 @@ def read_batching(file: Path | None) -> tuple[dict[str, Any], int]:
             file,
         )
     table = {
-        "mode": "batch",
+        "mode": "prefer_batch",
         "max_batch_size": per_run,
         "allowed_batch_sizes": sizes,
         "batch_timeout_ms": numbers["batch_timeout_micros"] / 1000,

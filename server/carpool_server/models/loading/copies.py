@@ -98,6 +98,10 @@ class Copies:
         """Whether a trial run has hung, or has crashed a worker."""
         return bool(self._overdue) or any(worker.restarts for worker in self.workers)
 
+    def trouble(self) -> str:
+        """Why no copy can answer just now, or nothing."""
+        return ""
+
     def session(self, signature: str) -> Session:
         """It may be entered `runs_at_once` times at once."""
         if len(self._copies) == 1:
@@ -140,7 +144,8 @@ class Copies:
         return self._instances if device == "cpu" and self._is_shareable() else 1
 
     def _is_stateful(self) -> bool:
-        return any(spec.stateful for spec in self.specs.values())
+        specs = self.specs.values()
+        return self._settings.execution.stateful or any(spec.stateful for spec in specs)
 
     def _keep_one(self) -> None:
         """Each copy would have a state of its own."""

@@ -55,7 +55,8 @@ def declared_spec(own: SessionSpec, settings: ModelSettings) -> SessionSpec:
     for name, output in listed.items():
         # Exporters often record the example's size for an output that is really free.
         outputs[name] = _declared(f"outputs.{name}", outputs[name], output, may_widen=True)
-    return replace(own, inputs=inputs, outputs=outputs)
+    stateful = own.stateful or settings.execution.stateful
+    return replace(own, inputs=inputs, outputs=outputs, stateful=stateful)
 
 
 def most_rows(spec: SessionSpec) -> int | None:

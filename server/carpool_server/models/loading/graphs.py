@@ -67,7 +67,7 @@ def _check_settings(settings: ModelSettings, graph: GraphSettings) -> None:
             "a pipeline takes neither [inputs] nor [outputs]; declare types in [graph.arguments] "
             "and [graph.results], and bounds on the models that it calls"
         )
-    if settings.batching.mode in ("batch", "map"):
+    if settings.batching.mode in ("prefer_batch", "batch", "map"):
         raise LoadError("a pipeline has no batching.mode; set it on the models that it calls")
     for result in settings.class_names:
         if result not in graph.results:

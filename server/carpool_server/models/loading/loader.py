@@ -71,6 +71,7 @@ def load_version(
         isolated=bool(workers),
         restarts=lambda: sum(worker.restarts for worker in workers),
         worker_pids=lambda: [pid for worker in workers if (pid := worker.pid)],
+        trouble=copies.trouble,
         release=copies.close,
     )
 

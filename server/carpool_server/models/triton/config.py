@@ -67,7 +67,7 @@ def _batching(config: Any) -> _Table:
     most, dynamic = config.max_batch_size, config.dynamic_batching
     table: _Table = {"max_batch_size": most} if most > 0 else {}
     if most > 0 and config.HasField("dynamic_batching"):
-        table["mode"] = "batch"
+        table["mode"] = "prefer_batch"
     elif most == 0 or _is_complete(config):
         table["mode"] = "off"
     if delay := dynamic.max_queue_delay_microseconds:
