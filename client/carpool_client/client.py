@@ -93,7 +93,7 @@ class Client:
     def wait_until_ready(
         self, model: str | None = None, version: Version = None, timeout: float | None = 60.0
     ) -> None:
-        """Waits for a model to be served, or with none named, for start-up loading to end."""
+        """Waits for a model to be served, or with none named, for the server to be ready."""
         self._do(self._methods.wait_until_ready(model, version, timeout))
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ class Methods:
 
     def plan_map(self, header: Header, timeout: float | None) -> Steps[MapPlan]:
         """Raises what would otherwise be the error of every element."""
-        info = yield from self.describe(header.model, header.version, timeout)
+        info = yield from self.describe(header.model, header.version, timeout, even_if_unready=True)
         signature = info.signatures.get(header.signature or info.default_signature)
         if signature is None:
             wanted = f"signature {header.signature!r}" if header.signature else "default signature"
@@ -77,9 +77,16 @@ class Methods:
         return MapPlan(RequestEncoder(header, info), info.max_request_bytes, seconds)
 
     def describe(
-        self, model: str, version: Version, timeout: float | None, retry: bool = True
+        self,
+        model: str,
+        version: Version,
+        timeout: float | None,
+        retry: bool = True,
+        even_if_unready: bool = False,
     ) -> Steps[ModelInfo]:
-        request = pb.DescribeModelRequest(model=model, **version_fields(version))
+        request = pb.DescribeModelRequest(
+            model=model, even_if_unready=even_if_unready, **version_fields(version)
+        )
         reply = yield from self._replicas.call("DescribeModel", request, Deadline(timeout), retry)
         info = self._models[model, version] = read_model(reply)
         return info
@@ -105,7 +112,7 @@ class Methods:
                 )
                 if health.status == health.SERVING:
                     return
-                reason = "the server is loading its models, or is draining"
+                reason = "the server is loading its models, can serve none of them, or is draining"
             except (NotFound, Unavailable) as error:
                 reason = error.message
             except DeadlineExceeded:
@@ -120,6 +127,10 @@ class Methods:
     ) -> Steps[ModelInfo | None]:
         """If this fails, `Run` goes ahead and gives the error, so that the server counts it."""
         try:
-            return (yield from self.describe(header.model, header.version, deadline.left(), retry))
+            return (
+                yield from self.describe(
+                    header.model, header.version, deadline.left(), retry, even_if_unready=True
+                )
+            )
         except CarpoolError:
             return None

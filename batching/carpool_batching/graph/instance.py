@@ -106,6 +106,13 @@ class Instance:
             buffers.append(buffer if dtype == spec.dtype else as_strings(name, buffer, spec.dtype))
         return tuple(layout), buffers
 
+    def check(self) -> None:
+        specs = {name: node.resolve().session.spec for name, node in self.nodes.items()}
+        try:
+            self._types.recheck_all(specs)
+        except GraphError as error:
+            raise _no_longer_fits(error) from None
+
     def _check_fit(self, node: str, session: ScheduledSession, outputs: Sequence[str]) -> None:
         """Tells a session that has changed, which is not the caller's fault, from bad input."""
         feeding = producers(self._wiring.inputs[node].values())
@@ -113,6 +120,10 @@ class Instance:
         try:
             self._types.recheck(node, {**specs, node: session.spec}, outputs)
         except GraphError as error:
-            raise SessionError(
-                Code.FAILED_PRECONDITION, f"a signature has changed and no longer fits: {error}"
-            ) from None
+            raise _no_longer_fits(error) from None
+
+
+def _no_longer_fits(error: GraphError) -> SessionError:
+    return SessionError(
+        Code.FAILED_PRECONDITION, f"a signature has changed and no longer fits: {error}"
+    )

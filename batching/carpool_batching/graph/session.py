@@ -76,6 +76,10 @@ class GraphSession(ScheduledSession):
             raise Drop.QUEUE_FULL.error()
         run.start()
 
+    def check(self) -> None:
+        """Raises `SessionError` unless every node has a session just now, and they still fit."""
+        self._instance.check()
+
     def abort(self) -> None:
         """Takes no more requests, and fails those in flight once their running nodes have ended."""
         with self._changed:

@@ -88,6 +88,15 @@ class Types:
         for name in outputs:
             self._type_of(Source(node, name), "the graph", specs)
 
+    def recheck_all(self, specs: Mapping[str, SessionSpec | None]) -> None:
+        for node in self._wiring.inputs:
+            self.recheck(node, specs, ())
+        for name, source in self._wiring.results.items():
+            reader, promised = f"result {name!r}", self.spec.outputs[name]
+            given = self._type_of(source, reader, specs)
+            if not given.fits(_Type(promised.dtype, promised.shape)):
+                raise GraphError(f"{reader} should be {promised}, but {source} is {given}")
+
     def _check_names(self, node: str, spec: SessionSpec | None) -> None:
         if spec is None:
             return

@@ -554,7 +554,7 @@ class VersionStatus(_message.Message):
     version: _builtins.int
     state: Global___VersionState.ValueType
     error: _builtins.str
-    """Why the latest attempt to load this version failed."""
+    """Why the latest attempt to load this version failed, or why it is loaded and cannot answer."""
     def __init__(
         self,
         *,
@@ -577,19 +577,23 @@ class DescribeModelRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    EVEN_IF_UNREADY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     label: _builtins.str
+    even_if_unready: _builtins.bool
+    """Describes a loaded version even while it cannot answer, such as a pipeline that lacks a model."""
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         version: _builtins.int = ...,
         label: _builtins.str = ...,
+        even_if_unready: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "model", b"model", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["even_if_unready", b"even_if_unready", "label", b"label", "model", b"model", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_version_choice: _TypeAlias = _typing.Literal["version", "label"]  # noqa: Y015
     _WhichOneofArgType_version_choice: _TypeAlias = _typing.Literal["version_choice", b"version_choice"]  # noqa: Y015

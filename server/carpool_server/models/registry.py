@@ -5,7 +5,7 @@ Entries never change; the manager replaces them whole. Readers take no lock.
 
 import enum
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from carpool_batching import Code, SessionError
@@ -26,7 +26,7 @@ class UnknownLabel(SessionError):
 
 
 class NotLoaded(SessionError):
-    """The model or version is known, but is still loading or failed to load."""
+    """The model or version is known, but is still loading, failed to load or cannot answer."""
 
 
 class State(enum.Enum):
@@ -55,6 +55,16 @@ class ModelEntry:
     """Of every version that is wanted or loaded, or lately was."""
     error: str = ""
     """A problem with the model as a whole, such as its settings."""
+    held: bool = False
+    """Whether it was unloaded on request."""
+
+    def statuses_now(self) -> dict[int, VersionStatus]:
+        """`statuses` as people are told them: a loaded version that cannot answer has failed."""
+        statuses = dict.fromkeys(self.versions, VersionStatus(State.READY)) | dict(self.statuses)
+        for number, version in self.versions.items():
+            if trouble := version.trouble():
+                statuses[number] = VersionStatus(State.FAILED, trouble)
+        return statuses
 
     @property
     def failed_versions(self) -> set[int]:
@@ -68,6 +78,8 @@ class Registry:
         """Set once every model found at start-up has loaded or failed."""
         self.downloading = False
         """Whether a URL has yet to be fetched, so that names may be missing from `entries`."""
+        self.source_errors: Sequence[str] = ()
+        """Why a path or URL gives no models, unless it is a repository that is yet to be filled."""
         self._writing = threading.Lock()
         self._listeners: list[Callable[[], None]] = []
 
@@ -120,6 +132,30 @@ class Registry:
         if number is not None and number in entry.versions:
             return entry.versions[number]
         raise _why_not_served(entry, number)
+
+    def resolve_ready(
+        self, model: str, version: int | None = None, label: str = ""
+    ) -> ServedVersion:
+        """`resolve`, for those who ask whether a request would be answered."""
+        served = self.resolve(model, version, label)
+        if trouble := served.trouble():
+            raise NotLoaded(
+                Code.UNAVAILABLE,
+                f"model {model!r} version {served.number} cannot answer: {trouble}",
+            )
+        return served
+
+    def why_nothing_is_served(self) -> str | None:
+        """`None` if some version can answer, and also if none was asked for and has failed."""
+        reasons = []
+        for name, entry in self.entries.items():
+            statuses = [s for _, s in sorted(entry.statuses_now().items(), reverse=True)]
+            if any(status.state is State.READY for status in statuses):
+                return None
+            errors = filter(None, (*(status.error for status in statuses), entry.error))
+            if not entry.held and (error := next(errors, "")):
+                reasons.append(f"model {name!r}: {error}")
+        return next(iter((*reasons, *self.source_errors)), None)
 
     def _changed(self) -> None:
         for listener in self._listeners:

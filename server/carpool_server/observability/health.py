@@ -5,6 +5,7 @@ from collections.abc import Callable
 from carpool_batching import QueuedSession, Scheduler
 from carpool_server.gateway import Gateway
 from carpool_server.models.registry import Registry
+from carpool_server.text import bounded_text
 
 # The lane only hands requests on, so a turn this long means that it is stuck.
 _LANE_STALL_SECONDS = 30.0
@@ -45,9 +46,12 @@ class Health:
             return "models are loading"
         if self._strict:
             # Only until it has once held. A bad model added later reaches every replica at once.
-            if any(not entry.versions for entry in self._registry.entries.values()):
+            entries = self._registry.entries.values()
+            if self._registry.source_errors or any(not entry.versions for entry in entries):
                 return "a model did not load"
             self._strict = False
+        if reason := self._registry.why_nothing_is_served():
+            return f"no model can answer; {bounded_text(reason)}"
         return self.why_not_live()
 
     def is_ready(self) -> bool:

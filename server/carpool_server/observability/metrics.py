@@ -103,7 +103,7 @@ class ServerCollector(Collector):
             "carpool_model_state", "1 for the state of each version.", labels=[*_VERSION, "state"]
         )
         for entry in self._registry.entries.values():
-            for number, status in entry.statuses.items():
+            for number, status in entry.statuses_now().items():
                 if status.state.name != "UNLOADED":
                     states.add_metric([entry.name, str(number), status.state.name.lower()], 1)
         return states

@@ -7,7 +7,7 @@ from importlib.metadata import version as installed_version
 from typing import Any, TypeAlias
 
 from carpool_batching import QueuedSession, Scheduler, TensorSpec
-from carpool_server.models.registry import ModelEntry, Registry, State, VersionStatus
+from carpool_server.models.registry import ModelEntry, Registry
 from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.observability.gain import Curve, Gain, curves, gain
 from carpool_server.observability.health import Health
@@ -70,9 +70,8 @@ class Status:
         }
 
     def _model(self, entry: ModelEntry, in_detail: bool, now: float) -> Json:
-        statuses = dict.fromkeys(entry.versions, VersionStatus(State.READY)) | dict(entry.statuses)
         versions = []
-        for number, status in sorted(statuses.items(), reverse=True):
+        for number, status in sorted(entry.statuses_now().items(), reverse=True):
             state, error = status.state.name.lower(), bounded_text(status.error)
             versions.append({"version": number, "state": state, "error": error})
             if served := entry.versions.get(number):

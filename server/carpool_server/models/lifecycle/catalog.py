@@ -66,6 +66,7 @@ class Catalog:
         self._watches: Mapping[Source, LocalWatch | RemoteWatch] = {}
         self._scans: Mapping[Source, Scan] = {}
         self._problems: dict[Source, Problem | None] = {}
+        self._have_had_models: set[Source] = set()
         self._known: defaultdict[str, _Known] = defaultdict(_Known)
 
     @property
@@ -136,11 +137,24 @@ class Catalog:
 
     def _find(self, at_start: bool) -> dict[str, FoundModel]:
         self._scans = {s: self._scan(s, w, at_start) for s, w in self._watches.items()}
+        self._registry.source_errors = self._source_errors()
         found = by_name(model for scan in self._scans.values() for model in scan.models.values())
         for name, configured in self._settings.models.items():
             if name not in found and configured.graph:
                 found[name] = FoundModel(name, Path(name))
         return found
+
+    def _source_errors(self) -> list[str]:
+        """An empty repository is at fault once it has lost its models, unless clients manage it."""
+        self._have_had_models = {
+            s for s, scan in self._scans.items() if scan.models or s in self._have_had_models
+        }
+        expected = set() if self._settings.model_management else self._have_had_models
+        return [
+            scan.problem.message
+            for source, scan in self._scans.items()
+            if scan.problem and (scan.problem.fault is not Fault.EMPTY or source in expected)
+        ]
 
     def _has_new_settings_files(self, model: FoundModel) -> bool:
         read_from = self._known[model.name].settings_from

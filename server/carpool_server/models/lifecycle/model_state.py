@@ -143,6 +143,7 @@ class ModelState:
             labels={**offer.policy.labels, **self._plan.labels},
             statuses={number: version.status for number, version in self._versions.items()},
             error=offer.error or _unmet_policy(offer),
+            held=self.held,
         )
 
     def _replan(self, offer: Offer) -> Plan:

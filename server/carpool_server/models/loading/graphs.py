@@ -54,6 +54,7 @@ def load_graph(
         settings=settings,
         signatures={DEFAULT_SIGNATURE: ServedSignature(session, session.spec, "off", note)},
         meters=meters,
+        trouble=lambda: _trouble(registry, graph, session, {}),
     )
 
 
@@ -108,6 +109,40 @@ def _await_models(graph: GraphSettings, registry: Registry) -> None:
     if missing:
         reasons = "; ".join(f"{needs}, which is not loaded" for needs in missing.values())
         raise WaitingForModels(tuple(missing), reasons)
+
+
+def _trouble(
+    registry: Registry, graph: GraphSettings, session: GraphSession, seen: dict[GraphSession, str]
+) -> str:
+    """`seen` has the answers so far, so that a pipeline that many nodes call is looked at once."""
+    if session not in seen:
+        seen[session] = "pipelines call each other in a cycle"  # If it is reached from itself.
+        seen[session] = _node_trouble(registry, graph, seen) or _misfit(session)
+    return seen[session]
+
+
+def _node_trouble(registry: Registry, graph: GraphSettings, seen: dict[GraphSession, str]) -> str:
+    for name, node in graph.nodes.items():
+        try:
+            version = registry.resolve(node.model or name, node.version, node.label or "")
+            session = version.signature(node.signature or "").session
+        except SessionError as error:
+            return f"node {name!r}: {error.message}"
+        if version.settings.graph and isinstance(session, GraphSession):
+            trouble = _trouble(registry, version.settings.graph, session, seen)
+        else:
+            trouble = version.trouble()
+        if trouble:
+            return f"node {name!r}: model {version.name!r} cannot answer: {trouble}"
+    return ""
+
+
+def _misfit(session: GraphSession) -> str:
+    try:
+        session.check()
+    except SessionError as error:
+        return error.message
+    return ""
 
 
 def _wanted(model: str, node: NodeSettings) -> str:

@@ -107,7 +107,7 @@ def _cold_methods(gateway: Gateway, health: Health, repository: Repository) -> d
 
     def model_ready(request: Any) -> dict[str, bool]:
         try:
-            registry.resolve(*_named(request))
+            registry.resolve_ready(*_named(request))
         except SessionError:
             return {"ready": False}
         return {"ready": not gateway.draining}

@@ -50,7 +50,7 @@ class Repository:
 def _states(entry: ModelEntry) -> Iterator[tuple[str, str, str]]:
     if not entry.statuses:
         yield "", "UNAVAILABLE" if entry.error else "LOADING", entry.error
-    for number, status in sorted(entry.statuses.items()):
+    for number, status in sorted(entry.statuses_now().items()):
         if status.state is State.UNLOADED:
             yield str(number), "UNAVAILABLE", entry.error or "unloaded"
         else:

@@ -94,7 +94,7 @@ class RestService:
 
     async def _ready(self, request: web.Request) -> web.Response:
         try:
-            version = self._registry.resolve(*_named(request))
+            version = self._registry.resolve_ready(*_named(request))
         except NotLoaded as error:
             return json_response({"ready": False, "error": bounded_text(error.message)}, 400)
         return json_response({"name": version.name, "ready": True})

@@ -13,7 +13,7 @@ def list_models(registry: Registry, payload: bytes) -> bytes:
     response = pb.ListModelsResponse()
     for name, entry in sorted(registry.entries.items()):
         model = response.models.add(name=name, labels=entry.labels, error=entry.error)
-        for number, status in sorted(entry.statuses.items()):
+        for number, status in sorted(entry.statuses_now().items()):
             state = f"VERSION_STATE_{status.state.name}"
             model.versions.add(version=number, state=state, error=status.error)
     return response.SerializeToString()
@@ -22,7 +22,8 @@ def list_models(registry: Registry, payload: bytes) -> bytes:
 def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -> bytes:
     request = wire.parse(pb.DescribeModelRequest, payload)
     number = request.version if request.HasField("version") else None
-    version = registry.resolve(request.model, number, request.label)
+    resolve = registry.resolve if request.even_if_unready else registry.resolve_ready
+    version = resolve(request.model, number, request.label)
     response = pb.DescribeModelResponse(
         name=version.name,
         version=version.number,

@@ -59,7 +59,7 @@ def model_status(registry: Registry, model: str, number: int | None) -> Any:
 
 def version_statuses(entry: ModelEntry, only: int | None = None) -> Any:
     response = messages.GetModelStatusResponse()
-    for number, status in sorted(entry.statuses.items(), reverse=True):
+    for number, status in sorted(entry.statuses_now().items(), reverse=True):
         if only in (None, number):
             failure = {"error_code": "UNKNOWN", "error_message": bounded_text(status.error)}
             response.model_version_status.add(
