@@ -4,7 +4,7 @@ A source is a string: the name of an argument, `NODE.OUTPUT` or `attrs.NAME`. On
 cannot have dots, so `encoder.hidden.0:1` is the output `hidden.0:1` of `encoder`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,16 +41,32 @@ class Callee(NamedTuple):
     on_done: Callable[[Outcome, float], object] | None = None
 
 
+class Pin(NamedTuple):
+    """Fixes what a node calls for a whole request, although it may be replaced meanwhile.
+
+    A request calls `hold` as it is admitted, once for each `key` in its graph and in those nested
+    in it, and gives the result to each such node's `callee`, and to `release` when it ends. None of
+    them may block. `hold` and `callee` may raise `SessionError`.
+    """
+
+    key: Hashable
+    hold: Callable[[], Any]
+    callee: Callable[[Any], Callee]
+    release: Callable[[Any], object]
+
+
 @dataclass(frozen=True)
 class Node:
     """One call to a session, with the source of each of its inputs.
 
     `session` may be a function, which is asked on every call, and again if the session that it
-    gave has closed. It must not block, and may raise `SessionError`.
+    gave has closed. It must not block, and may raise `SessionError`. With a `pin`, requests use
+    that instead, and `session` only gives the node's types.
     """
 
     session: ScheduledSession | Callable[[], ScheduledSession | Callee]
     inputs: Mapping[str, str] = field(default_factory=dict)
+    pin: Pin | None = None
 
     def resolve(self) -> Callee:
         found = self.session() if callable(self.session) else self.session

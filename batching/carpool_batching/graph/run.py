@@ -13,6 +13,7 @@ from collections.abc import Callable
 from carpool_batching.errors import Code, SessionClosed, SessionError, as_outcome
 from carpool_batching.graph.definition import Callee
 from carpool_batching.graph.instance import GraphPlan, Instance, Value
+from carpool_batching.graph.pins import Pins
 from carpool_batching.graph.wiring import ARGUMENTS, Source
 from carpool_batching.observer import Drop
 from carpool_batching.result import CloseReason, Result, RunMetadata
@@ -36,6 +37,9 @@ class Run:
         assert isinstance(request.plan, GraphPlan), "a task goes to the session that prepared it"
         self.request = request
         self.graphs = _nested_in(request, instance)
+        outer = request.run.pins if isinstance(request, _NodeTask) else None
+        self.pins: Pins = outer if outer and instance in outer.callees else Pins()
+        self.owns_pins = self.pins is not outer
         self.clock = scheduler.clock
         self.started = self.clock()
         self._instance = instance
@@ -58,6 +62,17 @@ class Run:
         # Whether a thread is in `_advance`, or has ended the request. That thread starts what
         # others make ready, so nodes that answer at once do not deepen the stack.
         self._advancing = False
+
+    def check_pins(self) -> None:
+        """Refuses a request that would lack a callee part of the way through."""
+        pinned = self.pins.callees[self._instance]
+        for node in self._program.waits:
+            if isinstance(error := pinned.get(node), SessionError):
+                raise SessionError(error.code, f"node {node!r}: {error.message}")
+
+    def release_pins(self) -> None:
+        if self.owns_pins:
+            self.pins.release()
 
     def start(self) -> None:
         """Leaves waking the graph's own scheduler to the caller, who may have more to queue."""
@@ -120,20 +135,23 @@ class Run:
         return inputs
 
     def _call(self, node: str, inputs: dict[str, Value]) -> Scheduler:
-        resolve = self._instance.nodes[node].resolve
         inputs = self._instance.with_constants(node, inputs, self._plan.options.max_queued_bytes)
-        callee = resolve()
+        callee = self._callee(node)
         while True:
             try:
                 self._enqueue(node, callee, inputs)
                 return callee.session.scheduler
             except SessionError as error:
                 # A session that closed since the look-up has a successor, unless it is found again.
-                successor = resolve() if isinstance(error, SessionClosed) else callee
+                successor = self._callee(node) if isinstance(error, SessionClosed) else callee
                 if successor.session is callee.session:
                     _report(callee, error, 0.0)
                     raise
                 callee = successor
+
+    def _callee(self, node: str) -> Callee:
+        pinned = self.pins.callees[self._instance].get(node)
+        return pinned if isinstance(pinned, Callee) else self._instance.nodes[node].resolve()
 
     def _enqueue(self, node: str, callee: Callee, inputs: dict[str, Value]) -> None:
         plan, buffers = self._instance.request(node, callee.session, inputs, self._plan)

@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from carpool_batching.errors import SessionClosed, SessionError
 from carpool_batching.graph.definition import Graph
 from carpool_batching.graph.instance import GraphPlan, Instance
+from carpool_batching.graph.pins import Pins
 from carpool_batching.graph.run import Run
 from carpool_batching.layout import Layout
 from carpool_batching.observer import Drop, GuardedObserver, Observer, RunReport
@@ -71,9 +72,16 @@ class GraphSession(ScheduledSession):
         if task.plan.strings:
             settle_strings(task)
         run = Run(self._instance, task, self.scheduler, self._end)
-        if not self._admit(run):
-            self._observer.on_drop(Drop.QUEUE_FULL)
-            raise Drop.QUEUE_FULL.error()
+        try:
+            if run.owns_pins:
+                self._pin(run.pins)
+            run.check_pins()
+            if not self._admit(run):
+                self._observer.on_drop(Drop.QUEUE_FULL)
+                raise Drop.QUEUE_FULL.error()
+        except BaseException:
+            run.release_pins()
+            raise
         run.start()
 
     def check(self) -> None:
@@ -100,6 +108,13 @@ class GraphSession(ScheduledSession):
         with self._changed:
             self._changed.wait_for(lambda: not self._runs and not self._delivering)
 
+    def _pin(self, pins: Pins) -> None:
+        instances = [self._instance]
+        for instance in instances:  # It grows as it is walked.
+            if instance not in pins.callees:
+                sessions = (callee.session for callee in pins.take(instance, instance.nodes))
+                instances += [s._instance for s in sessions if isinstance(s, GraphSession)]
+
     def _admit(self, run: Run) -> bool:
         with self._changed:
             if self._closed:
@@ -114,6 +129,7 @@ class GraphSession(ScheduledSession):
 
     def _end(self, run: Run, outcome: Outcome) -> None:
         request, thread = run.request, threading.get_ident()
+        run.release_pins()
         # Its place is free before the caller has the answer, so one that comes straight back fits.
         with self._changed:
             self._runs.remove(run)

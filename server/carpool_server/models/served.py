@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from carpool_batching import InvalidInput, QueuedSession, ScheduledSession, SessionSpec, Verdict
 from carpool_server.backends import DEFAULT_SIGNATURE
+from carpool_server.models.holds import Holds
 from carpool_server.observability.meters import VersionMeters
 from carpool_server.settings import ModelSettings
 
@@ -46,6 +47,7 @@ class ServedVersion:
     """Why it cannot answer just now, or nothing. It never blocks."""
     release: Callable[[], None] = lambda: None
     """Frees what closing the signatures does not."""
+    holds: Holds = field(default_factory=Holds)
 
     @property
     def default_signature(self) -> str | None:
@@ -72,6 +74,7 @@ class ServedVersion:
 
     def close(self) -> None:
         """Answers every request that it has accepted, then frees the model."""
+        self.holds.close()
         for signature in self.signatures.values():
             signature.session.close()
         self.release()

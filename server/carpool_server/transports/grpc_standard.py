@@ -29,6 +29,12 @@ class Health(health.HealthServicer):  # type: ignore[misc]
         self._watches: set[grpc.ServicerContext] = set()
         self._is_polling = False
 
+    def add_names(self, *names: str) -> None:
+        with self._refreshing:
+            self._names += names
+            self._was_ready = None
+        self.refresh()
+
     def refresh(self) -> None:
         with self._refreshing:
             ready = self._is_ready()

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Self
 
 from aiohttp import web
-from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from carpool_batching import SessionError
 from carpool_server.backends import LoadError
@@ -81,8 +80,7 @@ class ModelServer(Server):
             self.manager.close(timeout=0)
             raise
         if self._flags.enable_grpc_healthcheck_service:
-            for name in ("PredictionService", "ModelService"):
-                self._grpc.health.set(name, HealthCheckResponse.SERVING)
+            self._grpc.health.add_names("PredictionService", "ModelService")
         if self._flags.model_config_file and self._flags.model_config_file_poll_wait_seconds > 0:
             threading.Thread(target=self._follow_config, name="carpool-config", daemon=True).start()
         return self

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 
 from carpool_batching import BatchingOptions, Code, Result, Scheduler, SessionError
-from carpool_batching.graph import Argument, Callee, Graph, GraphError, GraphSession, Node, Output
+from carpool_batching.graph import (
+    Argument,
+    Callee,
+    Graph,
+    GraphError,
+    GraphSession,
+    Node,
+    Output,
+    Pin,
+)
 from carpool_batching.task import Outcome
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError
 from carpool_server.models.registry import Registry
@@ -154,22 +163,41 @@ def _wanted(model: str, node: NodeSettings) -> str:
 def _definition(graph: GraphSettings, attrs: Mapping[str, object], registry: Registry) -> Graph:
     return Graph(
         arguments={n: Argument(a.dtype, a.shape, a.optional) for n, a in graph.arguments.items()},
-        nodes={
-            name: Node(partial(_resolve, registry, node.model or name, node), node.inputs)
-            for name, node in graph.nodes.items()
-        },
+        nodes={name: _node(registry, n.model or name, n) for name, n in graph.nodes.items()},
         results={n: Output(r.source or "", r.dtype, r.shape) for n, r in graph.results.items()},
         attrs=attrs,
     )
 
 
-def _resolve(registry: Registry, model: str, node: NodeSettings) -> Callee:
+def _node(registry: Registry, model: str, node: NodeSettings) -> Node:
+    pin = Pin(
+        key=(model, node.version, node.label or ""),
+        hold=partial(_hold, registry, model, node),
+        callee=partial(_callee, node),
+        release=lambda version: version.holds.release(),
+    )
+    return Node(lambda: _callee(node, _resolve(registry, model, node)), node.inputs, pin)
+
+
+def _hold(registry: Registry, model: str, node: NodeSettings) -> ServedVersion:
+    version = _resolve(registry, model, node)
+    while not version.holds.take():  # It was replaced between the look-up and now.
+        closing, version = version, _resolve(registry, model, node)
+        if version is closing:
+            raise SessionError(Code.UNAVAILABLE, f"model {model!r} is being unloaded")
+    return version
+
+
+def _resolve(registry: Registry, model: str, node: NodeSettings) -> ServedVersion:
     """It goes past the gateway, so that a request that was accepted ends while that drains."""
     try:
-        version = registry.resolve(model, node.version, node.label or "")
+        return registry.resolve(model, node.version, node.label or "")
     except SessionError as error:
         # NOT_FOUND would tell the caller that the pipeline is unknown.
         raise SessionError(Code.UNAVAILABLE, error.message) from None
+
+
+def _callee(node: NodeSettings, version: ServedVersion) -> Callee:
     try:
         session = version.signature(node.signature or "").session
     except SessionError as error:
