@@ -37,6 +37,17 @@ def cast(name: str, value: Any, dtype: str) -> Array:
     return rounded
 
 
+def means_the_same(given: np.dtype[Any], dtype: str) -> bool:
+    """Whether an array that someone has made with the `given` dtype may be cast for them.
+
+    Integer pixels for a float model usually mean a skipped step. float64 is only numpy's default,
+    and says nothing of what was meant.
+    """
+    kinds = {given.kind, NUMPY_DTYPES[dtype].kind}
+    is_vague = given.kind == "O" or (given.kind, given.itemsize) == ("f", 8)
+    return is_vague or any(kinds <= set(alike) for alike in ("biu", "fV", "c", "OSTU"))
+
+
 def _numbers_in(name: str, array: Array, dtype: str) -> Array:
     """Numpy makes an object array of integers past 64 bits, and of what is no number at all."""
     for kind in set(map(type, array.flat)):

@@ -8,7 +8,7 @@ import grpc
 
 from carpool_client.async_mapping import AsyncMap, Sender
 from carpool_client.channel import Channels, Tls
-from carpool_client.errors import error_for
+from carpool_client.errors import error_of
 from carpool_client.exchange import MapPlan
 from carpool_client.replicas import DEFAULT_RETRIES, Pause, Replicas, Steps, T
 from carpool_client.requests import Feeds, Header, Version
@@ -106,7 +106,7 @@ class AsyncClient:
                 try:
                     reply: Any = await self._channels.call(*step)
                 except grpc.aio.AioRpcError as error:
-                    failure = error_for(error.code(), error.details())
+                    failure = error_of(error)
                 else:
                     step = steps.send(reply)
                     continue

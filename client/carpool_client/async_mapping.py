@@ -14,7 +14,7 @@ import grpc
 
 from carpool_batching import AsyncParallelMap
 from carpool_client.channel import Channels
-from carpool_client.errors import CarpoolError, Unavailable, error_for
+from carpool_client.errors import CarpoolError, Unavailable, error_for, error_of
 from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
 from carpool_client.replicas import Deadline, Replicas, Steps
 from carpool_client.requests import Feeds, check_many
@@ -55,18 +55,16 @@ class _Stream:
 
     async def _receive(self) -> None:
         # gRPC tells of a closed channel by raising `CancelledError`.
-        status: tuple[grpc.StatusCode, str | None] = (
-            grpc.StatusCode.CANCELLED,
-            "the call was closed",
-        )
+        status = grpc.StatusCode.CANCELLED, "the call was closed", True
         try:
             async for message in self.rpc:
                 self._settle(self.exchange.receive(message))
-            status = await self.rpc.code(), await self.rpc.details()
+            status = await self.rpc.code(), await self.rpc.details(), True
         except grpc.aio.AioRpcError as error:
-            status = error.code(), error.details()
+            failure = error_of(error)
+            status = failure.code, failure.message, failure.may_have_run
         except Exception as error:
-            status = grpc.StatusCode.UNKNOWN, repr(error)
+            status = grpc.StatusCode.UNKNOWN, repr(error), True
         finally:
             self.rpc.cancel()
             self._settle(self.exchange.end(*status))
@@ -134,7 +132,9 @@ class Sender:
     def _settle(self, replica: int, outcomes: _Outcomes) -> None:
         for call, outcome in outcomes:
             if isinstance(outcome, Unavailable) and not self._cancelled:
-                steps = resend(self._replicas, replica, outcome, call.request, call.deadline)
+                steps = resend(
+                    self._replicas, self._plan, replica, outcome, call.request, call.deadline
+                )
                 task = asyncio.create_task(self._retry(call, steps), name="carpool-map-retry")
                 self._retries.add(task)
                 task.add_done_callback(self._retries.discard)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from carpool_client.channel import Channels
-from carpool_client.errors import CarpoolError, error_for
+from carpool_client.errors import CarpoolError, error_for, error_of
 from carpool_client.replicas import Pause, Rpc, Steps
 
 
@@ -88,4 +88,4 @@ class Background:
     def _on_reply(self, job: _Job, call: Any) -> None:
         self._calls.discard(call)
         succeeded = call.code() is grpc.StatusCode.OK
-        self._advance(job, call.result() if succeeded else error_for(call.code(), call.details()))
+        self._advance(job, call.result() if succeeded else error_of(call))

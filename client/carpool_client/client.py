@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 
 from carpool_client.channel import Channels, Tls
-from carpool_client.errors import error_for
+from carpool_client.errors import error_of
 from carpool_client.mapping import Map
 from carpool_client.replicas import DEFAULT_RETRIES, Pause, Replicas, Steps, T
 from carpool_client.requests import Feeds, Header, Version
@@ -22,7 +22,8 @@ class Client:
 
     Calls go in turn to several addresses, and to the records of a DNS name. One that fails as
     UNAVAILABLE is tried at the other addresses, and then for `retries` more rounds, after growing
-    pauses. So a model may run a request twice; with `retries=0` nothing is sent twice.
+    pauses. A stateful model never gets a request again that may have started. Any other may run
+    it twice, unless `retries=0`.
     """
 
     def __init__(
@@ -118,7 +119,7 @@ class Client:
                 try:
                     reply: Any = self._channels.call(*step)
                 except grpc.RpcError as error:
-                    failure = error_for(error.code(), error.details())
+                    failure = error_of(error)
                 else:
                     step = steps.send(reply)
                     continue

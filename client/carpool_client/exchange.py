@@ -45,17 +45,24 @@ class MapPlan:
             raise error_for(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
                 f"the request is {size} bytes, and the server's limit is {self.max_request_bytes}",
+                may_have_run=False,
             )
         return message
 
 
 def resend(
-    replicas: Replicas, failed: int, error: Unavailable, message: bytes, deadline: Deadline
+    replicas: Replicas,
+    plan: MapPlan,
+    failed: int,
+    error: Unavailable,
+    message: bytes,
+    deadline: Deadline,
 ) -> Steps[Outputs]:
     """Retries an element as a call of its own, so that it keeps its own deadline and pauses."""
     replicas.shun(failed)
     request = pb.RunStreamRequest.FromString(message).requests[0].SerializeToString()
-    return read_outputs((yield from replicas.retry(failed, error, "Run", request, deadline)))
+    retry = replicas.retry(failed, error, "Run", request, deadline, plan.encoder.has_effects)
+    return read_outputs((yield from retry))
 
 
 class Exchange(Generic[Call]):
@@ -117,20 +124,25 @@ class Exchange(Generic[Call]):
         message = f"there was no answer within {self._timeout:g} s"
         return [(call, error_for(grpc.StatusCode.DEADLINE_EXCEEDED, message)) for call in calls]
 
-    def end(self, code: grpc.StatusCode, details: str | None) -> list[tuple[Call, Outcome]]:
+    def end(
+        self, code: grpc.StatusCode, details: str | None, may_have_run: bool = True
+    ) -> list[tuple[Call, Outcome]]:
         """Takes the status that the stream ended with. Nothing may be added afterwards."""
         self.ended = True
-        calls = [call for call, _ in self._sent.values()] + [call for call, _, _ in self._unsent]
+        calls = [(call, may_have_run) for call, _ in self._sent.values()]
+        calls += [(call, False) for call, _, _ in self._unsent]
         self._sent.clear()
         self._unsent.clear()
         # A model's errors come as outcomes, so these are faults of the connection.
         if code in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
             code, details = grpc.StatusCode.UNAVAILABLE, f"the stream broke: {details or code.name}"
-        return [(call, error_for(code, details)) for call in calls]
+        return [(call, error_for(code, details, ran)) for call, ran in calls]
 
 
 def _read(outcome: pb.RunOutcome) -> Outcome:
     if outcome.HasField("response"):
         return read_outputs(outcome.response)
     error = outcome.error
-    return error_for(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message)
+    return error_for(
+        _CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message, not error.not_started
+    )

@@ -16,7 +16,7 @@ import grpc
 from carpool_batching import ParallelMap
 from carpool_client.background import Background
 from carpool_client.channel import Channels
-from carpool_client.errors import Unavailable
+from carpool_client.errors import Unavailable, error_of
 from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
 from carpool_client.replicas import Deadline, Replicas
 from carpool_client.requests import Feeds, check_many
@@ -106,12 +106,13 @@ class _Stream:
                 with self._lock:
                     outcomes = self._exchange.receive(message)
                 self._settle(outcomes)
-            status = self.rpc.code(), self.rpc.details()
+            status = self.rpc.code(), self.rpc.details(), True
         except grpc.RpcError as error:
-            status = error.code(), error.details()
+            failure = error_of(error)
+            status = failure.code, failure.message, failure.may_have_run
         except Exception as error:
             self.rpc.cancel()
-            status = grpc.StatusCode.UNKNOWN, repr(error)
+            status = grpc.StatusCode.UNKNOWN, repr(error), True
         with self._lock:
             outcomes = self._exchange.end(*status)
         self._ended.set()
@@ -160,7 +161,9 @@ class _Sender:
     def _settle(self, replica: int, outcomes: _Outcomes) -> None:
         for call, outcome in outcomes:
             if isinstance(outcome, Unavailable) and not self._closed:
-                steps = resend(self._replicas, replica, outcome, call.request, call.deadline)
+                steps = resend(
+                    self._replicas, self._plan, replica, outcome, call.request, call.deadline
+                )
                 self._retries.start(steps, call.settle)
             else:
                 call.settle(outcome)

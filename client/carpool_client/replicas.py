@@ -11,7 +11,10 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from carpool_client.errors import Unavailable
+import grpc
+
+from carpool_client.errors import CarpoolError, Unavailable
+from carpool_protos.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
 
@@ -24,6 +27,8 @@ _LONGEST_PAUSE_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0
 # For how long new calls pass over an address that was unavailable.
 _SHUNNED_SECONDS = 0.25
+# Messages merge when they are joined, so this marks any encoded request.
+_REPEAT = pb.RunRequest(repeat=True).SerializeToString()
 
 
 class Rpc(NamedTuple):
@@ -76,7 +81,9 @@ class Replicas:
     def shun(self, replica: int) -> None:
         self._shunned_until[replica] = time.monotonic() + _SHUNNED_SECONDS
 
-    def call(self, method: str, request: Any, deadline: Deadline, retry: bool = True) -> Steps[Any]:
+    def call(
+        self, method: str, request: Any, deadline: Deadline, retry: bool = True, once: bool = False
+    ) -> Steps[Any]:
         replica = self.pick()
         try:
             return (yield Rpc(replica, method, request, deadline.left()))
@@ -84,14 +91,29 @@ class Replicas:
             self.shun(replica)
             if not retry:
                 raise
-            return (yield from self.retry(replica, error, method, request, deadline))
+            return (yield from self.retry(replica, error, method, request, deadline, once))
 
     def retry(
-        self, replica: int, error: Unavailable, method: str, request: Any, deadline: Deadline
+        self,
+        replica: int,
+        error: Unavailable,
+        method: str,
+        request: Any,
+        deadline: Deadline,
+        once: bool,
     ) -> Steps[Any]:
-        """Goes on after `replica` has failed. It raises the last error when it gives up."""
+        """Goes on after `replica` has failed. It raises the last error when it gives up.
+
+        With `once`, a `Run` that may have started is not sent again. Without, it goes marked as a
+        repeat, since only the server knows whether the version that would run it now is stateful.
+        """
+        is_repeat = False
         give_up = deadline.at if deadline.at < math.inf else time.monotonic() + _PATIENCE_SECONDS
         for pause in self._pauses():
+            if method == "Run" and error.may_have_run and not is_repeat:
+                if once:
+                    raise _not_sent_again(error) from None
+                is_repeat, request = True, request + _REPEAT
             if self.closed or time.monotonic() + pause >= give_up:
                 break
             if pause:
@@ -103,9 +125,15 @@ class Replicas:
                 return (yield Rpc(replica, method, request, deadline.left()))
             except Unavailable as latest:
                 self.shun(replica)
-                error = Unavailable(latest.code, latest.message)
+                error = Unavailable(latest.code, latest.message, is_repeat or latest.may_have_run)
+            except CarpoolError as latest:
+                is_refused = latest.code is grpc.StatusCode.FAILED_PRECONDITION
+                if is_repeat and is_refused and not latest.may_have_run:
+                    raise _not_sent_again(error) from None
+                latest.may_have_run |= is_repeat
+                raise
         # A copy, since an error that this frame holds would in turn hold the frame.
-        raise Unavailable(error.code, error.message) from None
+        raise Unavailable(error.code, error.message, error.may_have_run) from None
 
     def _pauses(self) -> Iterator[float]:
         """The wait before each further attempt: none until every address has had its turn."""
@@ -116,3 +144,10 @@ class Replicas:
             yield seconds * random.uniform(0.5, 1)
             yield from [0.0] * (self.count - 1)
             seconds = min(seconds * _PAUSE_GROWTH, _LONGEST_PAUSE_SECONDS)
+
+
+def _not_sent_again(error: Unavailable) -> Unavailable:
+    message = (
+        f"{error.message}; the request may have changed the model's state, so it was not run again"
+    )
+    return Unavailable(error.code, message)

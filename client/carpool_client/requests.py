@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 
 from carpool_batching import InvalidInput, TensorSpec
-from carpool_batching.casting import cast
+from carpool_batching.casting import cast, means_the_same
 from carpool_batching.dtypes import NUMPY_DTYPES, Array, as_array
 from carpool_client.errors import InvalidArgument
 from carpool_client.results import ModelInfo
@@ -36,6 +36,8 @@ class RequestEncoder:
     def __init__(self, header: Header, info: ModelInfo | None) -> None:
         described = info and info.signatures.get(header.signature or info.default_signature)
         self._specs = described.inputs if described else {}
+        self.has_effects = bool(header.targets or (described and described.stateful))
+        """Whether it is known that a request must not run twice."""
         self._start = pb.RunRequest(
             model=header.model,
             signature=header.signature or "",
@@ -77,7 +79,7 @@ def as_names(names: Sequence[str] | None) -> Sequence[str]:
 
 
 def invalid(message: str) -> InvalidArgument:
-    return InvalidArgument(grpc.StatusCode.INVALID_ARGUMENT, message)
+    return InvalidArgument(grpc.StatusCode.INVALID_ARGUMENT, message, may_have_run=False)
 
 
 def _array(name: str, value: Any, spec: TensorSpec | None) -> Array:
@@ -88,11 +90,8 @@ def _array(name: str, value: Any, spec: TensorSpec | None) -> Array:
     array, wanted = np.asarray(value), NUMPY_DTYPES[spec.dtype]
     if array.dtype == wanted and wanted.kind != "O":
         return array
-    # Integer pixels for a float model usually mean a skipped step, so the server is left to refuse
-    # them. float64 is only numpy's default, and says nothing of what was meant.
-    kinds = {array.dtype.kind, wanted.kind}
-    same_meaning = array.dtype == np.float64 or kinds <= set("biu") or array.dtype.kind == "O"
-    return cast(name, array, spec.dtype) if same_meaning or kinds <= set("fV") else array
+    # The server is left to refuse the rest.
+    return cast(name, array, spec.dtype) if means_the_same(array.dtype, spec.dtype) else array
 
 
 def _undeclared(name: object, value: Any) -> Array:

@@ -23,6 +23,8 @@ class SignatureInfo:
     batching_mode: str
     """`batch`, `map` or `off`."""
     batching_note: str
+    stateful: bool = False
+    """Whether a run changes what later runs answer."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class ModelInfo:
     default_signature: str
     """Empty if a request must name one."""
     max_request_bytes: int
+    revision: int = 0
+    """Changes when the version is loaded again, or a pipeline comes to call other versions."""
+    server_id: int = 0
+    """Revisions can be compared only where this is the same."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,9 @@ def read_outputs(response: pb.RunResponse) -> Outputs:
 
 def read_model(response: pb.DescribeModelResponse) -> ModelInfo:
     signatures = {
-        s.name: SignatureInfo(_specs(s.inputs), _specs(s.outputs), s.batching_mode, s.batching_note)
+        s.name: SignatureInfo(
+            _specs(s.inputs), _specs(s.outputs), s.batching_mode, s.batching_note, s.stateful
+        )
         for s in response.signatures
     }
     return ModelInfo(
@@ -83,6 +91,8 @@ def read_model(response: pb.DescribeModelResponse) -> ModelInfo:
         signatures,
         response.default_signature,
         response.max_request_bytes,
+        response.revision,
+        response.server_id,
     )
 
 

@@ -48,18 +48,20 @@ class Methods:
         deadline = Deadline(timeout)
         remembered = self._models.get((header.model, header.version))
         info = remembered or (yield from self._describe_for_casting(header, deadline, retry=False))
+        first = RequestEncoder(header, info)
         try:
-            request = RequestEncoder(header, info).encode(feeds)
-            return read_outputs((yield from self._replicas.call("Run", request, deadline)))
-        except InvalidArgument:
+            return (yield from self._send(first, feeds, deadline))
+        except InvalidArgument as error:
             if info is not remembered:
                 raise
             # The model may have been replaced by one with other dtypes.
             fresh = yield from self._describe_for_casting(header, deadline, retry=True)
             if fresh is None or (info is not None and fresh.signatures == info.signatures):
                 raise
-        request = RequestEncoder(header, fresh).encode(feeds)
-        return read_outputs((yield from self._replicas.call("Run", request, deadline)))
+            second = RequestEncoder(header, fresh)
+            if error.may_have_run and (first.has_effects or second.has_effects):
+                raise
+        return (yield from self._send(second, feeds, deadline))
 
     def plan_map(self, header: Header, timeout: float | None) -> Steps[MapPlan]:
         """Raises what would otherwise be the error of every element."""
@@ -121,6 +123,10 @@ class Methods:
                 message = f"not ready after {timeout:g} s: {reason}"
                 raise DeadlineExceeded(grpc.StatusCode.DEADLINE_EXCEEDED, message)
             yield Pause(_READY_POLL_SECONDS)
+
+    def _send(self, encoder: RequestEncoder, feeds: Feeds, deadline: Deadline) -> Steps[Outputs]:
+        call = self._replicas.call("Run", encoder.encode(feeds), deadline, once=encoder.has_effects)
+        return read_outputs((yield from call))
 
     def _describe_for_casting(
         self, header: Header, deadline: Deadline, retry: bool

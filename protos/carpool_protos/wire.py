@@ -2,6 +2,9 @@
 
 from functools import lru_cache
 
+NOT_STARTED_KEY = "carpool-not-started"
+"""In the trailing metadata of a call that failed before anything of it ran."""
+
 _LENGTH_DELIMITED = 2
 
 

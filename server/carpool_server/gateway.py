@@ -40,6 +40,8 @@ class Header(NamedTuple):
     fetches: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
     priority: int = 0
+    repeat: bool = False
+    """Whether an earlier copy of the request may have run."""
 
 
 class Route(NamedTuple):
@@ -183,6 +185,9 @@ class Gateway:
         routes = self._routes
         version = self.registry.resolve(header.model, header.version, header.label)
         session = version.signature(header.signature).session
+        if header.repeat and self.registry.is_stateful(version, header.signature):
+            message = f"model {version.name!r} is stateful, and the request may already have run"
+            raise SessionError(Code.FAILED_PRECONDITION, message)
         plan = session.prepare(header.layout, header.fetches, header.targets)
         route = Route(version, session, plan, version.meters.requests[header.api], header.api)
         if len(routes) >= _MAX_ROUTES:

@@ -9,6 +9,8 @@ Advice for client authors:
   - Raise your channel's 4 MiB limit on received messages if outputs can be larger.
   - Treat a CANCELLED that you did not ask for as UNAVAILABLE. gRPC gives it to a call that
     arrives just as the server stops.
+  - A call that fails with the trailing metadata `carpool-not-started` ran nothing, and is safe to
+    send again. Set `repeat` when you send any other again.
 """
 
 from collections import abc as _abc
@@ -226,6 +228,7 @@ class RunRequest(_message.Message):
     TARGETS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    REPEAT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     label: _builtins.str
@@ -235,6 +238,8 @@ class RunRequest(_message.Message):
     """Higher goes first. Lower priorities are slowed, never starved."""
     id: _builtins.str
     """Any text. It comes back in the response."""
+    repeat: _builtins.bool
+    """Says that an earlier copy of this request may have run. A stateful signature refuses it."""
     @_builtins.property
     def feeds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """In any order. Where the signature is batched, they all have the same first dimension."""
@@ -259,10 +264,11 @@ class RunRequest(_message.Message):
         targets: _abc.Iterable[_builtins.str] | None = ...,
         priority: _builtins.int = ...,
         id: _builtins.str = ...,
+        repeat: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feeds", b"feeds", "fetches", b"fetches", "id", b"id", "label", b"label", "model", b"model", "priority", b"priority", "signature", b"signature", "targets", b"targets", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feeds", b"feeds", "fetches", b"fetches", "id", b"id", "label", b"label", "model", b"model", "priority", b"priority", "repeat", b"repeat", "signature", b"signature", "targets", b"targets", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_version_choice: _TypeAlias = _typing.Literal["version", "label"]  # noqa: Y015
     _WhichOneofArgType_version_choice: _TypeAlias = _typing.Literal["version_choice", b"version_choice"]  # noqa: Y015
@@ -441,18 +447,22 @@ class Error(_message.Message):
 
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    NOT_STARTED_FIELD_NUMBER: _builtins.int
     code: _builtins.int
     """A gRPC status code, as `Run` would have ended with."""
     message: _builtins.str
+    not_started: _builtins.bool
+    """Nothing of the request ran, so it is safe to send again."""
     def __init__(
         self,
         *,
         code: _builtins.int = ...,
         message: _builtins.str = ...,
+        not_started: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "not_started", b"not_started"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -611,6 +621,8 @@ class DescribeModelResponse(_message.Message):
     SIGNATURES_FIELD_NUMBER: _builtins.int
     DEFAULT_SIGNATURE_FIELD_NUMBER: _builtins.int
     MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    SERVER_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.int
     backend: _builtins.str
@@ -619,6 +631,12 @@ class DescribeModelResponse(_message.Message):
     """The signature of a request that names none; empty if a request must name one."""
     max_request_bytes: _builtins.int
     """The server's limit on the size of a message, for `Run` and for `RunStream`."""
+    revision: _builtins.int
+    """Changes when the version is loaded again, and when a pipeline comes to call other versions.
+    Two of them can be compared only if their `server_id` is the same.
+    """
+    server_id: _builtins.int
+    """Drawn when the server starts."""
     @_builtins.property
     def signatures(self) -> _containers.RepeatedCompositeFieldContainer[Global___SignatureDescription]: ...
     def __init__(
@@ -630,10 +648,12 @@ class DescribeModelResponse(_message.Message):
         signatures: _abc.Iterable[Global___SignatureDescription] | None = ...,
         default_signature: _builtins.str = ...,
         max_request_bytes: _builtins.int = ...,
+        revision: _builtins.int = ...,
+        server_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "default_signature", b"default_signature", "max_request_bytes", b"max_request_bytes", "name", b"name", "signatures", b"signatures", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "default_signature", b"default_signature", "max_request_bytes", b"max_request_bytes", "name", b"name", "revision", b"revision", "server_id", b"server_id", "signatures", b"signatures", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -648,11 +668,14 @@ class SignatureDescription(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     BATCHING_MODE_FIELD_NUMBER: _builtins.int
     BATCHING_NOTE_FIELD_NUMBER: _builtins.int
+    STATEFUL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     batching_mode: _builtins.str
     """`batch`, `map` or `off`."""
     batching_note: _builtins.str
     """Why, in a sentence for people."""
+    stateful: _builtins.bool
+    """A run changes what later runs answer, so a request that may have started must not be sent again."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorDescription]: ...
     @_builtins.property
@@ -665,10 +688,11 @@ class SignatureDescription(_message.Message):
         outputs: _abc.Iterable[Global___TensorDescription] | None = ...,
         batching_mode: _builtins.str = ...,
         batching_note: _builtins.str = ...,
+        stateful: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_mode", b"batching_mode", "batching_note", b"batching_note", "inputs", b"inputs", "name", b"name", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_mode", b"batching_mode", "batching_note", b"batching_note", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "stateful", b"stateful"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

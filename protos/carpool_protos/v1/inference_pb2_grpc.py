@@ -67,10 +67,11 @@ class InferenceServicer:
         NOT_FOUND            an unknown model, version or label
         PERMISSION_DENIED    targets, on a signature that is batched
         UNAVAILABLE          the queue is full, the model is not loaded yet or the server is
-        draining; it is safe to try again
+        draining; try again
         DEADLINE_EXCEEDED    the deadline passed, or cannot be met
         RESOURCE_EXHAUSTED   the request is past the size limit, by default 128 MiB
-        FAILED_PRECONDITION  a batched output did not have one row for each input row
+        FAILED_PRECONDITION  a batched output did not have one row for each input row; or
+        `repeat`, on a signature that is stateful
         INTERNAL             the model raised an error
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -33,7 +33,7 @@ def run(
         float | None, flag("--timeout", "S", "A row fails if it takes more seconds than this.")
     ] = None,
     retries: Annotated[
-        int, flag("--retries", "N", "Rounds of retries if unavailable; with 0, no row runs twice.")
+        int, flag("--retries", "N", "Rounds of retries if unavailable; with 0, none is sent twice.")
     ] = 6,
     tls: options.UseTls = False,
     server_ca: options.ServerCa = None,

@@ -35,7 +35,8 @@ def send_rows(
             try:
                 return next(answers, None)
             except Unavailable as error:
-                if not target.connection.retries:
+                # The map has retried it as often as is safe if it may have run.
+                if error.may_have_run or not target.connection.retries:
                     _check_still_served(client, target)
                     return error.message
                 return _try_alone(client, target, unanswered[0], timeout)

@@ -3,13 +3,15 @@
 Entries never change; the manager replaces them whole. Readers take no lock.
 """
 
+import contextlib
 import enum
+import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from carpool_batching import Code, SessionError
-from carpool_server.models.served import ServedVersion
+from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.names import listed
 
 
@@ -74,6 +76,7 @@ class ModelEntry:
 class Registry:
     def __init__(self) -> None:
         self.entries: Mapping[str, ModelEntry] = {}
+        self.id = secrets.randbits(64)
         self.started = threading.Event()
         """Set once every model found at start-up has loaded or failed."""
         self.downloading = False
@@ -156,6 +159,28 @@ class Registry:
             if not entry.held and (error := next(errors, "")):
                 reasons.append(f"model {name!r}: {error}")
         return next(iter((*reasons, *self.source_errors)), None)
+
+    def is_stateful(self, version: ServedVersion, signature: str) -> bool:
+        """For a pipeline, it goes by the versions that it would call now."""
+        signatures = [version.signature(signature), *(s for _, s in self._called_by(version))]
+        return any(each.spec.stateful for each in signatures)
+
+    def revision(self, version: ServedVersion) -> int:
+        """Changes whenever other loads would answer for the version."""
+        loads = (version.load_id, *(called.load_id for called, _ in self._called_by(version)))
+        return hash(loads) % 2**64
+
+    def _called_by(self, version: ServedVersion) -> list[tuple[ServedVersion, ServedSignature]]:
+        """What a pipeline's nodes, nested ones too, would call now, as far as that is served."""
+        callers, called = [version], []
+        for caller in callers:  # It grows as it is walked.
+            for name, node in caller.settings.graph.nodes.items() if caller.settings.graph else ():
+                with contextlib.suppress(SessionError):
+                    found = self.resolve(node.model or name, node.version, node.label or "")
+                    called.append((found, found.signature(node.signature or "")))
+                    if found not in callers:
+                        callers.append(found)
+        return called
 
     def _changed(self) -> None:
         for listener in self._listeners:

@@ -1,5 +1,6 @@
 """A loaded version of a model: its signatures, each a session that is ready for requests."""
 
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -48,6 +49,8 @@ class ServedVersion:
     release: Callable[[], None] = lambda: None
     """Frees what closing the signatures does not."""
     holds: Holds = field(default_factory=Holds)
+    load_id: int = field(default_factory=lambda: secrets.randbits(64))
+    """Tells it from other loads of the same number."""
 
     @property
     def default_signature(self) -> str | None:

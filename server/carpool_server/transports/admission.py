@@ -11,6 +11,7 @@ import grpc
 from carpool_batching import Code, SessionError
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Guard
+from carpool_server.transports.errors import NotStarted
 from carpool_server.transports.handlers import abort
 
 NO_MESSAGE = SessionError(Code.INVALID_ARGUMENT, "the call ended without a request message")
@@ -40,7 +41,7 @@ class Admission:
             return None
         self._on_full()
         message = f"the server has {self._max_streams} streams open, which is its max_open_streams"
-        return SessionError(Code.UNAVAILABLE, message)
+        return NotStarted(Code.UNAVAILABLE, message)
 
     def close_stream(self) -> None:
         self._stream_places.release()

@@ -3,14 +3,24 @@
 import logging
 
 from carpool_batching import Code, SessionError
+from carpool_protos.wire import NOT_STARTED_KEY
 
 logger = logging.getLogger(__name__)
 
-SHUTTING_DOWN = SessionError(Code.UNAVAILABLE, "the server is shutting down")
+
+class NotStarted(SessionError):
+    """A refusal of which the caller is told that nothing ran, and so that a retry is safe."""
+
+
+SHUTTING_DOWN = NotStarted(Code.UNAVAILABLE, "the server is shutting down")
 
 
 class ListenError(Exception):
     """A port cannot be opened. The message names the cause and the fix."""
+
+
+def trailers(error: SessionError | None) -> tuple[tuple[str, str], ...]:
+    return ((NOT_STARTED_KEY, "true"),) if isinstance(error, NotStarted) else ()
 
 
 def for_the_caller(error: Exception) -> SessionError:

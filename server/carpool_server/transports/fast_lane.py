@@ -44,7 +44,7 @@ from carpool_server.transports.calls import (
     StreamListener,
     UnaryHandler,
 )
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.errors import for_the_caller, trailers
 from carpool_server.transports.timer_slack import remove_timer_slack
 
 logger = logging.getLogger(__name__)
@@ -406,7 +406,7 @@ def _refuse(call: Any, error: SessionError) -> None:
 
 def _status(error: SessionError | None) -> Any:
     code, text = (error.code.value, bounded_text(error.message)) if error else (0, "")
-    return cygrpc.SendStatusFromServerOperation(None, code, text.encode(), 0)
+    return cygrpc.SendStatusFromServerOperation(trailers(error), code, text.encode(), 0)
 
 
 def _ignore(event: Any) -> None:

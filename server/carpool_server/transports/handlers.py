@@ -25,7 +25,7 @@ from carpool_server.transports.calls import (
     StreamListener,
     UnaryHandler,
 )
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.errors import for_the_caller, trailers
 
 _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 
@@ -158,4 +158,5 @@ def _deadline(context: grpc.ServicerContext) -> float:
 
 
 def abort(context: grpc.ServicerContext, error: SessionError) -> NoReturn:
+    context.set_trailing_metadata(trailers(error))
     context.abort(_STATUS_CODES[error.code.value], bounded_text(error.message))

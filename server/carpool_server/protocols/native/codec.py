@@ -52,6 +52,7 @@ class RunDecoder:
             tuple(request.fetches),
             tuple(request.targets),
             request.priority,
+            request.repeat,
         )
         return header, buffers, request.id.encode()
 

@@ -30,6 +30,8 @@ def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -
         backend=version.backend,
         default_signature=version.default_signature or "",
         max_request_bytes=max_request_bytes,
+        revision=registry.revision(version),
+        server_id=registry.id,
     )
     for name, signature in version.signatures.items():
         response.signatures.add(
@@ -38,6 +40,7 @@ def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -
             outputs=_described(signature.spec.outputs),
             batching_mode=signature.mode,
             batching_note=signature.note,
+            stateful=registry.is_stateful(version, name),
         )
     return response.SerializeToString()
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from carpool_batching import CancellationToken, Result
+from carpool_batching import CancellationToken, Result, SessionError
 from carpool_batching.task import Outcome
 from carpool_protos.v1.inference_pb2 import DESCRIPTOR
 from carpool_server.gateway import Gateway
@@ -12,7 +12,7 @@ from carpool_server.protocols.native.describe import describe_model, list_models
 from carpool_server.protocols.native.stream import RUN_STREAM
 from carpool_server.protocols.streaming import RequestStream
 from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.errors import NotStarted, for_the_caller
 
 _SERVICE = DESCRIPTOR.services_by_name["Inference"]
 
@@ -37,7 +37,10 @@ def _handler(gateway: Gateway, api: str, max_request_bytes: int) -> UnaryHandler
     def run(call: Call, payload: bytes) -> CancellationToken:
         header, buffers, request_id = decode(payload)
         answer = partial(_answer, call, request_id)
-        return gateway.submit(header, buffers, call.deadline, answer, request_id)
+        try:
+            return gateway.submit(header, buffers, call.deadline, answer, request_id)
+        except SessionError as error:
+            raise NotStarted(error.code, error.message) from None
 
     return run
 

@@ -15,6 +15,7 @@ from carpool_protos.v1.inference_pb2 import (
 from carpool_server.protocols import wire
 from carpool_server.protocols.streaming import MAX_PARALLEL_CALLS, StreamFormat, Unpacked
 from carpool_server.text import bounded_text
+from carpool_server.transports.errors import NotStarted
 
 _REQUEST_TAG = wire.field_start(RunStreamRequest.REQUESTS_FIELD_NUMBER, 0)[0]
 _INDEX = struct.Struct("<BQ")
@@ -76,7 +77,11 @@ def _outcome_start(response_length: int) -> bytes:
 
 
 def _failure(index: int, request: bytes, error: SessionError) -> bytes:
-    told = Error(code=error.code.value, message=bounded_text(error.message))
+    told = Error(
+        code=error.code.value,
+        message=bounded_text(error.message),
+        not_started=isinstance(error, NotStarted),
+    )
     return RunStreamResponse(outcomes=[RunOutcome(index=index, error=told)]).SerializeToString()
 
 
