@@ -188,6 +188,11 @@ class ExecutionSettings(Table):
     file: Annotated[Text, AfterValidator(_file_name)] | None = Field(
         default=None, description="The model's file, where a version's folder has several."
     )
+    backend: Literal["onnx", "pytorch", "tensorflow", "python"] | None = Field(
+        default=None,
+        description="Load only a file of this format, whatever lies beside it, "
+        "unless `file` names one.",
+    )
     declared_outputs_only: StrictBool = Field(
         default=False, description="Serve only the outputs that are listed under `[outputs]`."
     )
@@ -208,8 +213,16 @@ class VersionSettings(Table):
     labels: dict[Annotated[Name, AfterValidator(_label)], Version] = Field(
         default={},
         description="Names for versions: `stable = 3`. A labelled version is served whatever the "
-        "policy.",
+        "policy. With no policy, one that is labelled only `canary` gets no other requests.",
     )
+
+    @property
+    def held_back(self) -> set[int]:
+        """The canary, which is not the newest version for the purposes of the default policy."""
+        if any(getattr(self, key) for key in self.model_fields_set.intersection(VERSION_POLICIES)):
+            return set()
+        others = {version for label, version in self.labels.items() if label.lower() != "canary"}
+        return set(self.labels.values()) - others
 
     @model_validator(mode="after")
     def _one_policy(self) -> Self:
@@ -254,8 +267,8 @@ class ModelSettings(Table):
     )
     trust_remote_code: StrictBool = Field(
         default=False,
-        description="Lets a hub repository's Python or pickle run. It counts only in the server's "
-        "own settings, never in a file that was downloaded.",
+        description="Lets [downloaded code](models.md#code-from-a-url) run: a hub repository's, or "
+        "what is added to a store that had none. It counts only under `[models.NAME]`.",
     )
     versions: VersionSettings = Field(
         default=VersionSettings(),

@@ -51,3 +51,9 @@ class WarmupSettings(Table):
         description="`.npz`, `.npy` or `.json` files of requests to use in place of made-up "
         "ones, relative to the settings file.",
     )
+
+    @property
+    def files(self) -> list[Path]:
+        """Every file that warming up reads."""
+        given = (given.file for request in self.requests for given in request.inputs.values())
+        return [*self.samples, *filter(None, given)]

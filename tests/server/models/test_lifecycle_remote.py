@@ -11,8 +11,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from carpool_client import CarpoolError
 from carpool_server.models.lifecycle import watches
+from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.remote.tree import RemoteTree
-from carpool_server.models.sources import Source
 from carpool_server.settings import ServerSettings
 from support.lifecycle import PATIENCE, driven, put
 
@@ -126,7 +126,8 @@ def test_a_refresh_that_fails_during_a_scan_is_not_reported_as_a_missing_downloa
     store, monkeypatch
 ):
     settings = ServerSettings(cache_dir=store.folder / "cache")
-    watch = watches.RemoteWatch(Source(f"{store.url}/absent.onnx"), settings, None, None)
+    scanner = RemoteScanner(f"{store.url}/absent.onnx", cache_dir=settings.cache_dir)
+    watch = watches.RemoteWatch(scanner, settings, None, None)
     scan = watch._scanner.scan
     with monkeypatch.context() as patch:
         patch.setattr(watch._scanner, "scan", lambda: (scan(), watch._refresh())[0])

@@ -1,9 +1,11 @@
 """Settings that change while a server runs, and pipelines that wait for their models."""
 
 import logging
+import re
 import shutil
 import threading
 import tomllib
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -238,3 +240,25 @@ def test_a_pipeline_in_the_config_file_loads_when_its_model_arrives(repository, 
         put(repository, "m/4", 4)
         server.poll()
         assert (server.answer("p"), server.gates.loads.count("p/1")) == (4, 1)
+
+
+def manual_example():
+    manual = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+    return re.search(r"```toml\n(\[versions\].*?)```", manual, re.DOTALL)[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "default"),
+    [
+        (manual_example(), 3),
+        ("versions.labels = { stable = 3, canary = 5 }", 3),
+        ("versions = { latest = 1, labels = { stable = 3, canary = 5 } }", 5),
+    ],
+    ids=["manual", "no policy", "latest"],
+)
+def test_where_unlabelled_requests_go_beside_a_canary(tmp_path, settings, default):
+    for version in (3, 5):
+        put(tmp_path, f"m/{version}", version)
+    (tmp_path / "m" / "carpool.toml").write_text(settings)
+    with driven(tmp_path) as server:
+        assert [server.answer("m", v) for v in (None, "stable", "canary")] == [default, 3, 5]

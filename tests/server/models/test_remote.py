@@ -177,12 +177,12 @@ def test_a_cut_download_publishes_nothing_of_its_version_and_blocks_no_other(sto
     store.put(*files)
     scanner = store.scanner("r")
     before = refreshed(scanner).models["a"].versions[1]
-    store.put(*files, "r/a/2/saved_model.pb", "r/a/2/variables/v", "r/b/model.pt", content=b"y")
+    store.put(*files, "r/a/2/saved_model.pb", "r/a/2/variables/v", "r/b/model.onnx", content=b"y")
     with failing_download("/v", ConnectionResetError("reset")):
         scanner = store.scanner("r")
         with pytest.raises(SourceError, match=r"memory://.*/r/a/1.*reset"):
             scanner.refresh()
-    assert summary(scanner.scan()) == {"a": {1: "1", 2: "UNREADABLE"}, "b": {1: "model.pt"}}
+    assert summary(scanner.scan()) == {"a": {1: "1", 2: "UNREADABLE"}, "b": {1: "model.onnx"}}
     assert scanner.scan().models["a"].versions[1] == before
     assert summary(refreshed(store.scanner("r")))["a"] == {1: "1", 2: "2"}
 

@@ -3,9 +3,14 @@ import pytest
 from onnx.helper import make_node
 from tritonclient import grpc as triton
 
+from carpool_server.models.discovery.found import Scan
+from carpool_server.models.discovery.model_file import with_chosen_files
 from carpool_server.models.discovery.references import references
+from carpool_server.models.discovery.scanner import Scanner
+from carpool_server.models.discovery.tree import LocalTree
 from carpool_server.models.triton.config import translate_config
 from carpool_server.settings import ServerSettings, SettingsError, read_model_settings
+from support.folders import summary, write
 from support.lifecycle import driven
 from support.loading import served
 from support.models import half_plus_two, save_graph, tensor
@@ -268,3 +273,26 @@ def test_a_change_to_the_named_file_is_noticed_among_others(tmp_path):
         half_plus_two(tmp_path / "m" / "1" / "b.onnx", scale=3)
         server.poll()
         assert server.answer("m") == 3
+
+
+@pytest.mark.parametrize(
+    "line", ['backend: "onnxruntime"', 'backend: "ONNXRuntime"', 'platform: "OnnxRuntime_ONNX"']
+)
+@pytest.mark.parametrize("onnx", ["model.onnx", "net.onnx", "model.onnx/model.onnx"])
+def test_the_backend_picks_the_file(tmp_path, line, onnx):
+    half_plus_two(tmp_path / "m" / "1" / onnx, scale=3)
+    write(tmp_path, "m/1/model.py", "m/1/model.pt", "m/1/saved_model.pb")
+    write(tmp_path, "m/config.pbtxt", content=line)
+    with driven(tmp_path) as server:
+        assert server.answer("m") == 3
+
+
+@pytest.mark.parametrize(
+    ("backend", "chosen"),
+    [("onnxruntime", "EMPTY"), ("PyTorch", "model.pt"), ("tensorflow", "model.savedmodel")],
+)
+def test_no_other_format_stands_in_for_the_backends(tmp_path, read, backend, chosen):
+    write(tmp_path, "m/1/model.py", "m/1/model.pt", "m/1/model.savedmodel/saved_model.pb")
+    model = Scanner(tmp_path / "m").scan().models["m"]
+    model = with_chosen_files(model, read(f'backend: "{backend}"').execution, LocalTree())
+    assert summary(Scan({"m": model})) == {"m": {1: chosen}}

@@ -84,6 +84,7 @@ def work_out(
         "batching": batching,
         "execution": {"tags": [tag for tag in flags.saved_model_tags.split(",") if tag]},
         "warmup": {"enabled": flags.enable_model_warmup},
+        "versions": {"latest": 1},  # In TF Serving no label, not even `canary`, moves the default.
     }
     read_model_settings("", settings, flags=model_flags)
     monitoring = _path(flags.monitoring_config_file)

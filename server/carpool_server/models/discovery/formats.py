@@ -1,6 +1,6 @@
 """Which of a folder's files is the model. Pure functions of names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ _UNSUPPORTED = {
     }.items()
     for suffix in suffixes.split()
 }
+_BACKENDS = {".onnx": "onnx", ".pt": "pytorch", ".pt2": "pytorch", ".py": "python"}
 
 
 class Choice(NamedTuple):
@@ -48,6 +49,21 @@ def is_weights(filename: str) -> bool:
     """Whether it is a model file that is not code."""
     suffix = split_suffix(filename)[1]
     return suffix in MODEL_SUFFIXES and suffix != ".py"
+
+
+def backend_of(name: str) -> str | None:
+    """The backend for a file of this name, if it is a model's."""
+    if name in (*SAVED_MODEL_FILES, "model.savedmodel"):
+        return "tensorflow"
+    return _BACKENDS.get(split_suffix(name)[1])
+
+
+def narrowed(listing: Listing, counts: Callable[[str], bool] | None) -> Listing:
+    """Without the files, and the folders that stand for one, that do not pass `counts`."""
+    if counts is None:
+        return listing
+    folders = (name for name in listing.folders if name not in _MODEL_FOLDERS or counts(name))
+    return Listing(tuple(filter(counts, listing.files)), tuple(folders))
 
 
 def why_unsupported(filename: str) -> str | None:

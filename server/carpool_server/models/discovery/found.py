@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from carpool_server.models.discovery.permit import Permit
+
 
 class Fault(enum.Enum):
     UNREADABLE = enum.auto()
@@ -15,6 +17,8 @@ class Fault(enum.Enum):
     AMBIGUOUS = enum.auto()
     UNSUPPORTED = enum.auto()
     BAD_NAME = enum.auto()
+    UNTRUSTED = enum.auto()
+    """The only model there is code that its permit does not cover."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,22 @@ class FoundModel:
     """`config.pbtxt`."""
     problem: Problem | None = None
     settings_fingerprint: int = 0
-    """Changes when either settings file does."""
+    """Changes when either settings file does, or a file of class names."""
+    label_files: tuple[Path, ...] = ()
+    permit: Permit = field(default_factory=Permit)
+    remote_versions: frozenset[int] = frozenset()
+    """Those at its URL that are not in the cache, or not yet."""
+    notes: tuple[str, ...] = ()
+    """About files that are passed over, each to be logged once."""
 
     @property
     def settings_files(self) -> list[Path]:
         return [file for file in (self.settings_file, self.triton_config) if file]
+
+    @property
+    def settings_inputs(self) -> list[Path]:
+        """Every file that is read to work out its settings."""
+        return [*self.settings_files, *self.label_files]
 
     @property
     def is_in_doubt(self) -> bool:

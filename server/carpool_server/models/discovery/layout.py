@@ -6,6 +6,8 @@ It only lists folders: no file is opened, and no fingerprint is taken.
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
@@ -19,15 +21,22 @@ from carpool_server.models.discovery.found import (
     by_name,
     unreadable,
 )
+from carpool_server.models.discovery.model_file import (
+    HUB_CONFIG,
+    HUB_ROOT,
+    is_hub_repository,
+    locate,
+)
+from carpool_server.models.discovery.permit import Permit, Power
 from carpool_server.models.discovery.tree import Listing, Tree, is_file, split, split_suffix
 from carpool_server.names import NAME_RULE, name_from
 
 SETTINGS_FILE = "carpool.toml"
 TRITON_CONFIG = "config.pbtxt"
-HUB_CONFIG = "config.json"
 _VERSION = re.compile(r"0*[0-9]{1,18}")
-# The top of a Hugging Face repository, in that hub's cache or in Carpool's.
-_HUB_ROOT = re.compile(r".*/models--(?:[^/]+--)?([^/]+)(?:/snapshots/[^/]+)?", re.DOTALL)
+
+Permits = Callable[[str], Permit]
+"""Gives the permit of the model with a name."""
 
 
 class Finder:
@@ -37,7 +46,11 @@ class Finder:
     at its top by mistake cannot turn it into a single model and unload the rest.
     """
 
-    def __init__(self, tree: Tree, path: str, name: str | None) -> None:
+    def __init__(
+        self, tree: Tree, path: str, name: str | None, permits: Permits | None = None
+    ) -> None:
+        self._permits = permits or (lambda _: Permit())
+        self._notes: dict[str, list[str]] = defaultdict(list)
         self._tree = tree
         self._path = path
         self._name = name
@@ -47,6 +60,7 @@ class Finder:
 
     def find(self) -> Scan:
         self._earlier_paths, self._paths = self._paths, {}
+        self._notes.clear()
         try:
             if self._tree.is_folder(self._path):
                 models = self._models_in(self._path)
@@ -56,7 +70,11 @@ class Finder:
             return Scan(problem=unreadable(self._path, error))
         if not models:
             return Scan(problem=Problem(Fault.EMPTY, f"there are no models in {self._path!r}"))
-        return Scan(by_name(models))
+        return Scan(by_name(map(self._with_notes, models)))
+
+    def _with_notes(self, model: FoundModel) -> FoundModel:
+        notes = self._notes.get(model.name)
+        return replace(model, notes=tuple(dict.fromkeys(notes))) if notes else model
 
     def _models_in(self, folder: str) -> list[FoundModel]:
         listing = self._tree.list(folder)
@@ -80,18 +98,22 @@ class Finder:
         """Weighs a folder as one model, `itself`, against the `members` that it would have."""
         if any(map(_has_usual_versions, members)):
             return True
-        if formats.choose_generic(listing) or _is_hub_repository(folder, listing):
+        listing = formats.narrowed(listing, itself.permit.allows)
+        if formats.choose_generic(listing) or is_hub_repository(folder, listing):
             return False
         if self._name or itself.settings_file or itself.triton_config:
             in_folders = [model for model in members if model.path.name in listing.folders]
             return not itself.versions and _any_servable(in_folders)
-        return _any_servable(members) or not itself.versions or any(map(_is_numbered, members))
+        if _any_servable(members) or not itself.versions or any(map(_is_numbered, members)):
+            return _any_servable(members) or not any(map(_is_untrusted, itself.versions.values()))
+        return False
 
     def _top_folder_model(self, folder: str, listing: Listing) -> FoundModel:
         """The source's own folder as a model. It may be one version of a model: `minilm/3`."""
-        if _VERSION.fullmatch(split(folder)[1]):
-            version = self._version(folder, any_script=True, listing=listing)
-            if version.path:
+        parent, entry = split(folder)
+        if _VERSION.fullmatch(entry):
+            version = self._version(self._name or self._folder_name(parent), folder, True, listing)
+            if version.path or _is_untrusted(version):
                 return self._lone_version_model(folder, folder, version)
         name = self._name or self._folder_name(folder)
         return self._folder_model(name, folder, listing, is_model=bool(self._name))
@@ -117,6 +139,17 @@ class Finder:
             version = FoundVersion(
                 self._as_path(repository), self._as_path(path), owns_folder=False
             )
+            if not (permit := self._permits(name := name_from(stem) or stem)).allows(entry):
+                if any(
+                    other != entry
+                    and split_suffix(other)[0] == stem
+                    and formats.is_weights(other)
+                    and permit.allows(other)
+                    for other in files
+                ):
+                    continue
+                problem = Problem(Fault.UNTRUSTED, permit.refusal(repr(path), name))
+                version = replace(version, path=None, problem=problem)
             members.append(
                 self._model(stem, path, {1: version}, *[f"{repository}/{t}" for t in tomls])
             )
@@ -125,16 +158,19 @@ class Finder:
     def _folder_model(self, name: str, folder: str, listing: Listing, is_model: bool) -> FoundModel:
         tomls = [toml for toml in (SETTINGS_FILE, *_toml_names(name)) if toml in listing.files]
         triton = f"{folder}/{TRITON_CONFIG}" if TRITON_CONFIG in listing.files else None
-        versions = self._numbered_versions(folder, listing)
-        if all(map(_is_empty, versions.values())):
-            version = self._version(folder, bool(is_model or tomls or triton), listing)
-            if not _is_empty(version):
-                versions = {1: version}
+        versions = self._numbered_versions(name, folder, listing)
+        refused = {n: version for n, version in versions.items() if _is_untrusted(version)}
+        if all(_is_empty(version) for n, version in versions.items() if n not in refused):
+            version = self._version(name, folder, bool(is_model or tomls or triton), listing)
+            if version.path or not (refused or _is_empty(version)):
+                versions = refused | {1: version}
                 if version.path and (own := f"{version.path.stem}.toml") in listing.files:
                     tomls.append(own)
         return self._model(name, folder, versions, *[f"{folder}/{t}" for t in tomls], triton=triton)
 
-    def _numbered_versions(self, folder: str, listing: Listing) -> dict[int, FoundVersion]:
+    def _numbered_versions(
+        self, name: str, folder: str, listing: Listing
+    ) -> dict[int, FoundVersion]:
         spellings = defaultdict(list)
         for entry in listing.folders:
             if _VERSION.fullmatch(entry):
@@ -143,7 +179,7 @@ class Finder:
         for number, entries in sorted(spellings.items()):
             first = f"{folder}/{entries[0]}"
             if len(entries) == 1:
-                versions[number] = self._version(first, any_script=True)
+                versions[number] = self._version(name, first, any_script=True)
                 continue
             message = f"{' and '.join(entries)} in {folder!r} are the same version; keep one"
             versions[number] = FoundVersion(
@@ -152,24 +188,26 @@ class Finder:
         return versions
 
     def _version(
-        self, folder: str, any_script: bool, listing: Listing | None = None
+        self, title: str, folder: str, any_script: bool, listing: Listing | None = None
     ) -> FoundVersion:
-        inside = folder
         try:
             listing = listing or self._tree.list(folder)
-            choice = formats.choose(listing, any_script)
-            nested = choice.entry if choice.entry in listing.folders else None
-            if _is_hub_repository(folder, listing) and not formats.choose_generic(listing):
-                nested = "onnx"
-            if nested:
-                inside = f"{folder}/{nested}"
-                choice = formats.choose(self._tree.list(inside), False)
         except OSError as error:
-            return FoundVersion(self._as_path(folder), problem=unreadable(inside, error))
-        if choice.fault:
-            problem = Problem(choice.fault, f"in {inside!r}, {choice.reason}")
-            return FoundVersion(self._as_path(folder), problem=problem)
-        return FoundVersion(self._as_path(folder), self._as_path(f"{inside}/{choice.entry}"))
+            return FoundVersion(self._as_path(folder), problem=unreadable(folder, error))
+        found = locate(self._tree, folder, listing, any_script)
+        permit = self._permits(name := name_from(title) or title)
+        if permit.most < Power.PYTHON:
+            unchecked, found = found, locate(self._tree, folder, listing, any_script, permit.allows)
+            if found != unchecked:
+                what = repr(unchecked) if isinstance(unchecked, str) else f"a file in {folder!r}"
+                refusal = permit.refusal(what, name)
+                if isinstance(found, str):
+                    self._notes[name].append(f"{found!r} is served, since {refusal}")
+                elif found.fault in (Fault.EMPTY, Fault.UNSUPPORTED):
+                    found = Problem(Fault.UNTRUSTED, refusal)
+        if isinstance(found, Problem):
+            return FoundVersion(self._as_path(folder), problem=found)
+        return FoundVersion(self._as_path(folder), self._as_path(found))
 
     def _file_model(self, path: str) -> FoundModel:
         folder, filename = split(path)
@@ -204,10 +242,10 @@ class Finder:
     def _folder_name(self, folder: str) -> str:
         parent, name = split(folder)
         if name == "onnx" and (
-            _HUB_ROOT.fullmatch(parent) or is_file(self._tree, f"{parent}/{HUB_CONFIG}")
+            HUB_ROOT.fullmatch(parent) or is_file(self._tree, f"{parent}/{HUB_CONFIG}")
         ):
             return self._folder_name(parent)
-        hub = _HUB_ROOT.fullmatch(folder)
+        hub = HUB_ROOT.fullmatch(folder)
         return hub[1] if hub else name or "model"
 
     def _files_in(self, folder: str, *names: str) -> list[str]:
@@ -236,6 +274,7 @@ class Finder:
             settings_file=self._as_path(tomls[0]) if tomls else None,
             triton_config=self._as_path(triton) if triton else None,
             problem=content if isinstance(content, Problem) else None,
+            permit=self._permits(name or title),
         )
 
     def _as_path(self, text: str) -> Path:
@@ -248,19 +287,16 @@ def _toml_names(title: str) -> tuple[str, str]:
     return f"{name_from(title) or title}.toml", f"{title}.toml"
 
 
-def _is_hub_repository(folder: str, listing: Listing) -> bool:
-    """Whether it is a Hugging Face repository, or a copy of one, with its exports in `onnx/`."""
-    return "onnx" in listing.folders and bool(
-        HUB_CONFIG in listing.files or _HUB_ROOT.fullmatch(folder)
-    )
-
-
 def _is_numbered(model: FoundModel) -> bool:
     return any(version.folder.parent == model.path for version in model.versions.values())
 
 
 def _is_empty(found: FoundModel | FoundVersion) -> bool:
     return found.problem is not None and found.problem.fault is Fault.EMPTY
+
+
+def _is_untrusted(version: FoundVersion) -> bool:
+    return version.problem is not None and version.problem.fault is Fault.UNTRUSTED
 
 
 def _any_servable(models: list[FoundModel]) -> bool:

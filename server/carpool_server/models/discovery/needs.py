@@ -9,7 +9,9 @@ from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.models.discovery.found import FoundVersion
 from carpool_server.models.discovery.tree import Tree, split, split_suffix
 
-_SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets", "assets.extra")
+_SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets")
+# TF Serving's warm-up records and batching parameters, which a version of any format may have.
+_VERSION_EXTRAS = ("assets.extra", "batching_params.pbtxt")
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES)
 # Ends a loop of symbolic links.
 _MAX_DEPTH = 12
@@ -28,6 +30,10 @@ class Needs:
 
     def of(self, version: FoundVersion, path: Path) -> list[str]:
         """Lists the files of the version whose model is at `path`."""
+        extras = self.under(str(version.folder), _VERSION_EXTRAS) if version.owns_folder else []
+        return list(dict.fromkeys(self._model_files(version, path) + extras))
+
+    def _model_files(self, version: FoundVersion, path: Path) -> list[str]:
         text = str(path)
         suffix = split_suffix(split(text)[1])[1]
         if suffix not in MODEL_SUFFIXES or path == version.folder:

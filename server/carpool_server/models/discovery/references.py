@@ -37,6 +37,15 @@ def references(file: Path) -> frozenset[str]:
     return frozenset(found)
 
 
+def label_files(config: Path) -> frozenset[str]:
+    """The files of class names that a `config.pbtxt` gives."""
+    try:
+        names = {output.label_filename for output in parse_config(config).output}
+    except (ValueError, RecursionError, SettingsError):
+        return frozenset()
+    return frozenset(name for name in names if name and "\0" not in name)
+
+
 def _warmup_files(table: object) -> Iterator[str]:
     """Every string in the table, however deep. Those that name no file do no harm."""
     if isinstance(table, str):

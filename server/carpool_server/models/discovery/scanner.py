@@ -1,12 +1,13 @@
 """Scans a local source into models, versions and fingerprints."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from carpool_server.models.discovery.found import FoundModel, FoundVersion, Scan, unreadable
-from carpool_server.models.discovery.layout import Finder
+from carpool_server.models.discovery.layout import Finder, Permits
 from carpool_server.models.discovery.needs import Needs
-from carpool_server.models.discovery.references import references
+from carpool_server.models.discovery.references import label_files, references
 from carpool_server.models.discovery.tree import LocalTree
 
 MAX_WATCHED_ENTRIES = 2000
@@ -20,14 +21,22 @@ class Scanner:
     nothing differs, it goes no further. A model file is opened only when it is new or has changed.
     """
 
-    def __init__(self, path: str | Path, name: str | None = None) -> None:
+    def __init__(
+        self, path: str | Path, name: str | None = None, permits: Permits | None = None
+    ) -> None:
         self._tree = LocalTree()
-        self._finder = Finder(self._tree, str(Path(path).absolute()), name)
-        self._needs = Needs(self._tree, self._references, MAX_WATCHED_ENTRIES)
+        self._finder = Finder(self._tree, str(Path(path).absolute()), name, permits)
+        self._needs = Needs(
+            self._tree, lambda file: self._references(file, references), MAX_WATCHED_ENTRIES
+        )
         self._last: Scan | None = None
         # What files refer to, by fingerprint. Each scan carries over only the entries that it uses.
-        self._known: dict[int, frozenset[str]] = {}
+        self._known: dict[tuple[object, int], frozenset[str]] = {}
         self._known_before = self._known
+
+    def forget(self) -> None:
+        """Has the next scan start afresh, as it must once a permit has changed."""
+        self._last = None
 
     def scan(self) -> Scan:
         """Never raises for what is, or is not, on disk: that comes back as problems."""
@@ -42,16 +51,19 @@ class Scanner:
         return scan
 
     def _stamp_all(self, model: FoundModel) -> FoundModel:
+        if config := model.triton_config:
+            names = sorted(self._references(str(config), label_files))
+            model = replace(model, label_files=tuple(config.parent / name for name in names))
         return replace(
             model,
             versions={n: _stamped(v, self._tree, self._needs) for n, v in model.versions.items()},
-            settings_fingerprint=self._tree.fingerprint(model.settings_files),
+            settings_fingerprint=self._tree.fingerprint(model.settings_inputs),
         )
 
-    def _references(self, file: str) -> frozenset[str]:
-        key = self._tree.fingerprint([file])
+    def _references(self, file: str, read: Callable[[Path], frozenset[str]]) -> frozenset[str]:
+        key = read, self._tree.fingerprint([file])
         found = self._known_before.get(key)
-        self._known[key] = references(Path(file)) if found is None else found
+        self._known[key] = read(Path(file)) if found is None else found
         return self._known[key]
 
 

@@ -5,28 +5,32 @@ offer that it had, with the reason added. One thread at a time may call `look` o
 """
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from carpool_server.models.discovery.found import Fault, FoundModel, Problem, Scan, by_name
-from carpool_server.models.discovery.named_file import with_named_file
-from carpool_server.models.discovery.tree import fingerprint
+from carpool_server.models.discovery.model_file import with_chosen_files
+from carpool_server.models.discovery.scanner import look_again
+from carpool_server.models.discovery.tree import LocalTree, fingerprint
+from carpool_server.models.lifecycle.class_names import NamesByVersion
 from carpool_server.models.lifecycle.config_file import ConfigFile
+from carpool_server.models.lifecycle.model_settings import Read, read_settings
 from carpool_server.models.lifecycle.recipes import Offer, make_offer
 from carpool_server.models.lifecycle.version_policy import plan_versions
 from carpool_server.models.lifecycle.watches import LocalWatch, RemoteWatch
 from carpool_server.models.registry import ModelEntry, Registry
+from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import Source, SourceError, with_configured
-from carpool_server.models.triton.config import translate_config
 from carpool_server.settings import (
     ConfiguredModel,
     ModelSettings,
     ServerSettings,
     SettingsError,
-    read_model_settings,
     writers,
 )
 
@@ -41,9 +45,12 @@ class _Known:
     offer_from: object = None
     settings: ModelSettings | None = None
     """The last that could be read."""
-    settings_from: tuple[int, ConfiguredModel | None] | None = None
+    settings_from: tuple[int, ConfiguredModel | None, object] | None = None
     settings_error: str = ""
+    settings_note: str = ""
     was_missing: bool = False
+    class_names: NamesByVersion = field(default_factory=NamesByVersion)
+    told: Collection[str] = ()
 
 
 class Catalog:
@@ -86,7 +93,7 @@ class Catalog:
     def configure(self, sources: Sequence[Source], models: Mapping[str, ConfiguredModel]) -> None:
         """If it raises `SourceError`, nothing has changed."""
         settings = self._settings.model_copy(update={"models": dict(models)})
-        old = self._watches
+        old, trusted = self._watches, {source: self._trusted(source) for source in self._watches}
         new = {s: old.get(s) or self._watch(s) for s in with_configured(sources, settings)}
         self._given, self._settings, self._watches = sources, settings, new
         self._problems = {s: problem for s, problem in self._problems.items() if s in new}
@@ -95,6 +102,8 @@ class Catalog:
                 watch.stop()
             elif isinstance(watch, RemoteWatch) and source not in old:
                 watch.start()
+            elif isinstance(watch, RemoteWatch) and trusted[source] != self._trusted(source):
+                watch.request_refresh()
 
     def look(self, *, at_start: bool = False, patient: bool = True) -> dict[str, Offer]:
         """`at_start`, it raises `SourceError` for a path that cannot be read.
@@ -125,8 +134,23 @@ class Catalog:
 
     def _watch(self, source: Source) -> LocalWatch | RemoteWatch:
         if source.is_remote:
-            return RemoteWatch(source, self._settings, self._worth_fetching, self._on_refresh)
+            scanner = RemoteScanner(
+                source.location,
+                source.name,
+                self._settings.cache_dir,
+                partial(self._trusted, source),
+                self._settings_or_defaults,
+            )
+            return RemoteWatch(scanner, self._settings, self._worth_fetching, self._on_refresh)
         return LocalWatch(source)
+
+    def _trusted(self, source: Source) -> set[str]:
+        """A table with a `path` is about that source alone. Fetching threads ask too."""
+        return {
+            name
+            for name, model in self._settings.models.items()
+            if model.trust_remote_code and (model.path is None or name == source.name)
+        }
 
     def _follow_config_file(self) -> None:
         if self._config and (settings := self._config.read_if_changed()):
@@ -187,50 +211,69 @@ class Catalog:
         settings = known.settings
         if settings is None:
             return Offer(error=known.settings_error)
-        model = with_named_file(model, settings.execution.file)
-        offer_from = model, known.settings_from, fingerprint(settings.warmup.samples)
+        model = _with_chosen_files(model, settings)
+        offer_from = model, known.settings_from, fingerprint(settings.warmup.files)
         if offer_from == known.offer_from:
             return known.offer
-        offer, known.offer_from = make_offer(model, settings), offer_from
+        offer, known.offer_from = self._new_offer(model, settings, known), offer_from
         if known.offer.recipes and offer.policy != known.offer.policy:
             for remote in self.remotes(model.name):
                 remote.request_refresh()
         return replace(offer, error=known.settings_error or offer.error)
 
+    def _new_offer(self, model: FoundModel, settings: ModelSettings, known: _Known) -> Offer:
+        versions = model.versions.keys() | (model.remote_versions if known.offer.recipes else ())
+        failed = self._entry(model.name).failed_versions
+        names = known.class_names.update(settings.class_names, versions, failed, time.monotonic())
+        notes = [*model.notes, known.settings_note] + [
+            f"version {number} keeps its class names; the new ones are taken for a later version's"
+            for number in self._entry(model.name).versions
+            if names.get(number, settings.class_names) != settings.class_names
+        ]
+        for note in dict.fromkeys(notes):
+            if note and note not in known.told:
+                logger.warning("Model %s: %s", model.name, note)
+        known.told = notes
+        return make_offer(model, settings, names)
+
     def _update_settings(self, model: FoundModel, known: _Known, are_still: bool) -> None:
-        settings_from = model.settings_fingerprint, self._settings.models.get(model.name)
+        settings_from = (
+            model.settings_fingerprint,
+            self._settings.models.get(model.name),
+            model.permit,
+        )
         if settings_from == known.settings_from:
             return
-        settings, problem = known.settings, ""
+        settings, note, problem = known.settings, known.settings_note, ""
         try:
-            settings = self._read_settings(model)
+            settings, note = self._read_settings(model)
         except SettingsError as error:
             problem = str(error)
         except Exception as error:  # Even so, one model's file must not end the others' poll.
             logger.exception("Reading the settings of model %s raised", model.name)
             problem = f"its settings cannot be read: {error!r}"
-        are_still &= fingerprint(model.settings_files) == model.settings_fingerprint
+        are_still &= fingerprint(model.settings_inputs) == model.settings_fingerprint
         if are_still or known.settings_from is None:
             known.settings, known.settings_error = settings, problem
-            known.settings_from = settings_from
+            known.settings_from, known.settings_note = settings_from, note
 
-    def _read_settings(self, model: FoundModel) -> ModelSettings:
-        triton = model.triton_config
-        return read_model_settings(
-            model.name,
-            self._settings,
-            file=model.settings_file,
-            translated=translate_config(triton, model.name) if triton else None,
-            flags=self._flags,
-        )
+    def _read_settings(self, model: FoundModel) -> Read:
+        return read_settings(model, self._settings, self._flags)
+
+    def _settings_or_defaults(self, model: FoundModel) -> ModelSettings:
+        """It runs on a fetching thread."""
+        try:
+            return self._read_settings(model).settings
+        except SettingsError:
+            return ModelSettings()  # So that the model shows up, with its error.
+
+    def _entry(self, name: str) -> ModelEntry:
+        return self._registry.entries.get(name, ModelEntry(name=name))
 
     def _worth_fetching(self, model: FoundModel) -> Collection[int]:
         """What the policy wants, and what it falls back on. It runs on a fetching thread."""
-        try:
-            policy = self._read_settings(model).versions
-        except SettingsError:
-            policy = ModelSettings().versions  # So that the model shows up, with its error.
-        failed = self._registry.entries.get(model.name, ModelEntry(name="")).failed_versions
+        policy = self._settings_or_defaults(model).versions
+        failed = self._entry(model.name).failed_versions
         faulty = {number for number, version in model.versions.items() if version.problem}
         on_disk = model.versions.keys()
         hoped_for, fallen_back_on = (
@@ -238,3 +281,14 @@ class Catalog:
             for broken in (faulty, faulty | failed)
         )
         return hoped_for | fallen_back_on
+
+
+def _with_chosen_files(model: FoundModel, settings: ModelSettings) -> FoundModel:
+    chosen = with_chosen_files(model, settings.execution, LocalTree())
+    if chosen is model:
+        return model
+    versions = {
+        number: version if version is model.versions[number] else look_again(version)
+        for number, version in chosen.versions.items()
+    }
+    return replace(chosen, versions=versions)

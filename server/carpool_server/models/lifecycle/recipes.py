@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from carpool_server.models.discovery.found import FoundModel, FoundVersion
 from carpool_server.models.discovery.tree import fingerprint
+from carpool_server.models.lifecycle.class_names import Names
 from carpool_server.settings import ModelSettings, VersionSettings
 
 
@@ -16,7 +17,7 @@ class Recipe:
     """A pipeline's has neither a path nor a problem."""
     settings: ModelSettings = field(compare=False)
     settings_key: str
-    """Stands for the warm-up samples and for every setting but those that choose versions."""
+    """Stands for the warm-up files and for every setting but those that choose versions."""
     main_file: int = field(compare=False)
     """The fingerprint of `found.path` alone."""
 
@@ -38,17 +39,23 @@ class Offer:
     is_pipeline: bool = False
 
 
-def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
+def make_offer(
+    model: FoundModel, settings: ModelSettings, class_names: Mapping[int, Names] | None = None
+) -> Offer:
+    """`class_names` are those of single versions, in place of the settings' own."""
     versions, problem = model.versions, model.problem
     if settings.graph and not model.is_in_doubt:
         # It needs no files. Triton's have empty version folders.
         versions = {number: FoundVersion(found.folder) for number, found in versions.items()}
         versions, problem = versions or {1: FoundVersion(model.path)}, None
     # Unlike ==, the text tells 1 from 1.0 and true, and finds NaN equal to itself.
-    key = repr((settings.model_dump(exclude={"versions"}), fingerprint(settings.warmup.samples)))
-    recipes = {
-        number: Recipe(found, settings, key, fingerprint([found.path] if found.path else []))
-        for number, found in versions.items()
-    }
+    shared = settings.model_dump(exclude={"versions", "class_names", "trust_remote_code"})
+    key = repr((shared, fingerprint(settings.warmup.files)))
+    recipes = {}
+    for number, found in versions.items():
+        names = (class_names or {}).get(number, settings.class_names)
+        own = settings.model_copy(update={"class_names": names})
+        main_file = fingerprint([found.path] if found.path else [])
+        recipes[number] = Recipe(found, own, f"{key}{names!r}", main_file)
     error = problem.message if problem else ""
     return Offer(recipes, settings.versions, error, settings.graph is not None)

@@ -37,7 +37,7 @@ def plan_versions(
         return Plan(unload=frozenset(loaded))
     previous = previous or Plan()
     usable = frozenset(version for version in on_disk if version in loaded or version not in broken)
-    chosen = _choose(policy, usable)
+    chosen = _choose(policy, usable - policy.held_back if on_disk - policy.held_back else usable)
     labelled = frozenset(v for v in policy.labels.values() if v in usable or v in loaded)
     labels = _route_labels(policy, loaded, previous)
     ready = chosen.intersection(loaded)

@@ -53,12 +53,12 @@ class RemoteWatch:
 
     def __init__(
         self,
-        source: Source,
+        scanner: RemoteScanner,
         settings: ServerSettings,
         select: Select,
         on_refresh: Callable[[], object],
     ) -> None:
-        self._scanner = RemoteScanner(source.location, source.name, settings.cache_dir)
+        self._scanner = scanner
         self._interval = settings.remote_poll_interval_s if settings.poll_interval_s else 0
         self._select = select
         self._on_refresh = on_refresh

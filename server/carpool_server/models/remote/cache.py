@@ -2,6 +2,7 @@
 
     files/      the copies, which are scanned like any local source
     stamps/     for each copy, the remote stamp that it was made from
+    code.json   how much each model may run
     staging/    files/ and stamps/ of the set being downloaded; thrown away after a crash
     ready/      staging/, renamed once complete; moved into place, after a crash too
 
@@ -28,6 +29,7 @@ class Cache:
         key = hashlib.sha256(os.fsencode(url.rstrip("/"))).hexdigest()[:16]
         self._root = cache_dir.absolute() / key
         self.files = self._root / "files"
+        self.code_record = self._root / "code.json"
         self._staging, self._ready = self._root / "staging", self._root / "ready"
 
     @contextmanager

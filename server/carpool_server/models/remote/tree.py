@@ -51,10 +51,13 @@ class RemoteTree:
         self._local_top = f"{local_root}/{top}"
         self.path = "/".join([self._local_top, *steps])
         """Where the copy of the URL itself goes."""
+        self.named_file = steps[-1] if steps else ""
+        self.top = Path(self._local_top)
         if {".", ".."} & {top, *steps}:
             raise SourceError(f"{self.shown(self.path)}: a URL cannot have '.' or '..' in its path")
         self._file_system: Any = None
         self._details: dict[str, dict[str, Any]] = {}
+        self._listings: dict[str, Listing] = {}
 
     def shown(self, text: str) -> str:
         """Words a message with URLs in place of local paths, and without passwords or tokens."""
@@ -64,13 +67,18 @@ class RemoteTree:
 
     def reconnect(self) -> None:
         """Forgets what was listed before."""
-        self._details = {}
+        self._details, self._listings = {}, {}
         with _as_os_error():
             if self._file_system is None:
                 self._file_system = self._connect()
             self._file_system.invalidate_cache()
 
     def list(self, folder: str) -> Listing:
+        if folder not in self._listings:
+            self._listings[folder] = self._list(folder)
+        return self._listings[folder]
+
+    def _list(self, folder: str) -> Listing:
         url = self._url(folder)
         with _as_os_error():
             entries = self._file_system.ls(url, detail=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool_server.models.triton.ensemble import as_pipeline
-from carpool_server.models.triton.support import THREAD_PARAMETERS, ignored, refusals
+from carpool_server.models.triton.support import BACKENDS, THREAD_PARAMETERS, ignored, refusals
 from carpool_server.models.triton.text import NOT_GIVEN, parse_config
 from carpool_server.settings import Layer, SettingsError
 from carpool_server.settings.fields import MAX_COUNT
@@ -132,6 +132,7 @@ def _execution(config: Any) -> _Table:
         "tags": parameters.get("TF_GRAPH_TAG"),
         "signature": parameters.get("TF_SIGNATURE_DEF"),
         "file": config.default_model_filename,
+        "backend": BACKENDS[config.backend.lower()] or BACKENDS[config.platform.lower()],
         "declared_outputs_only": _is_complete(config),
     }
     return {key: value for key, value in table.items() if value}

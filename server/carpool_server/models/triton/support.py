@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+from carpool_server.models.discovery.formats import backend_of
 from carpool_server.models.triton.text import set_fields
 
-_BACKENDS = {
-    *("", "onnxruntime", "pytorch", "tensorflow"),
-    *("onnxruntime_onnx", "pytorch_libtorch", "tensorflow_savedmodel", "ensemble"),
+BACKENDS = {
+    **dict.fromkeys(("onnxruntime", "onnxruntime_onnx"), "onnx"),
+    **dict.fromkeys(("pytorch", "pytorch_libtorch"), "pytorch"),
+    **dict.fromkeys(("tensorflow", "tensorflow_savedmodel"), "tensorflow"),
+    **dict.fromkeys(("", "ensemble"), ""),
 }
+"""Carpool's backend for each `backend` or `platform`, in lower case."""
 _PORT_IT = (
     "Triton's Python backend is not supported; give model.py a Carpool `Model` class, and remove "
     "this line"
@@ -63,8 +67,13 @@ _PARAMETERS = {*THREAD_PARAMETERS, "TF_GRAPH_TAG", "TF_SIGNATURE_DEF"}
 def refusals(config: Any) -> Iterator[str]:
     """Yields each field that Carpool cannot honour and must not ignore, with the reason."""
     for field in ("backend", "platform"):
-        if (name := getattr(config, field)) not in _BACKENDS:
-            yield f"{field} {name!r:.80}: {_PORT_IT if name == 'python' else _EXPORT_IT}"
+        if (name := getattr(config, field)).lower() not in BACKENDS:
+            yield f"{field} {name!r:.80}: {_PORT_IT if name.lower() == 'python' else _EXPORT_IT}"
+    backends = {BACKENDS.get(name.lower()) for name in (config.backend, config.platform)} - {""}
+    if len(backends) > 1:
+        yield f"backend {config.backend!r:.80} and platform {config.platform!r:.80} disagree"
+    if backends and backend_of(config.default_model_filename) not in (None, *backends):
+        yield f"default_model_filename {config.default_model_filename!r:.80} is not for its backend"
     if config.runtime.endswith(".py"):
         yield f"runtime {config.runtime!r:.80}: {_PORT_IT}"
     if config.HasField("sequence_batching"):
