@@ -109,6 +109,7 @@ class BatchingSession(QueuedSession):
             # An empty request gets what the model makes of no rows, as it would alone.
             key=repr((signature, alone.pool, dtypes, shapes, parameters, rows == 0)),
             merges=True,
+            alone=alone,
             rows=rows,
             max_rows=batching.rows_per_run(alone.nbytes // (rows or 1)),
             width=max(1, sum(tensor.size for tensor in layout) // (rows or 1)),

@@ -45,6 +45,8 @@ def gap(expected: Sequence[Array], actual: Sequence[Array], least_tolerance: flo
     for one, other in zip(expected, actual, strict=True):
         if one.shape != other.shape:
             return Gap(math.inf, f"has shape {list(other.shape)}, not {list(one.shape)}")
+    if all(np.array_equal(one, other) for one, other in zip(expected, actual, strict=True)):
+        return Gap(0.0)
     before, after = (np.concatenate([x.ravel() for x in side]) for side in (expected, actual))
     if not is_float(before):
         changed = int(np.count_nonzero(before != after))

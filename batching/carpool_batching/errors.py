@@ -1,6 +1,7 @@
 """Errors that carry a code. Each protocol maps the codes to its own statuses, once."""
 
 import enum
+import re
 import traceback
 
 _TRACE_TITLE = "Raised at (most recent call last):\n"
@@ -62,6 +63,12 @@ def as_session_error(error: BaseException) -> SessionError:
     wrapped = SessionError(Code.INTERNAL, f"the model raised {type(error).__name__}: {text}")
     wrapped.__cause__ = error
     return wrapped
+
+
+def raised_type(error: SessionError) -> str:
+    """The name of the exception that `as_session_error` made it from, even in another process."""
+    match = re.match(r"the model raised (\w+): ", error.message)
+    return match[1] if match and error.code is Code.INTERNAL else ""
 
 
 def without_frames(error: SessionError, outer: BaseException | None) -> SessionError:

@@ -18,6 +18,9 @@ MAX_ELEMENTS = 2**27
 # A free dimension's size, by the tensor's rank: a sequence, then an image, then a volume.
 _LENGTHS = {4: 224, 5: 32}
 _SEQUENCE_LENGTH = 16
+# As many as there are rows, which lets a wrong axis broadcast, and a long one.
+_OTHER_SEQUENCE_LENGTHS = (3, 67)
+_OTHER_IMAGE_LENGTHS = (64,)
 _CHANNELS = 3
 # Row after row takes the next of these as the scale of its values, or of its length.
 _SCALES = (1.0, 0.3, 0.7, 0.5)
@@ -40,10 +43,10 @@ def made_up_feeds(
 
 
 def made_up_rows(
-    spec: SessionSpec, count: int, *, uneven: Collection[str] = ()
+    spec: SessionSpec, count: int, *, uneven: Collection[str] = (), length: int | None = None
 ) -> list[dict[str, Array]]:
     """Requests of one row each. The free dimensions of `uneven` inputs differ from row to row."""
-    feeds = made_up_feeds(spec, count)
+    feeds = made_up_feeds(spec, count, length=length)
 
     def row(index: int, name: str) -> Array:
         scale = _SCALES[index % len(_SCALES)] if name in uneven else 1
@@ -52,6 +55,17 @@ def made_up_rows(
         return feeds[name][slice(index, index + 1), *rest]
 
     return [{name: row(index, name) for name in feeds} for index in range(count)]
+
+
+def other_lengths(spec: SessionSpec) -> list[int]:
+    """Sizes besides the usual one that are worth trying for the free dimensions, if it has any."""
+    inputs = [x for x in spec.inputs.values() if not x.optional and None in (x.shape or ())[1:]]
+    if not inputs:
+        return []
+    is_sequence = all(len(x.shape or ()) not in _LENGTHS for x in inputs)
+    lengths = _OTHER_SEQUENCE_LENGTHS if is_sequence else _OTHER_IMAGE_LENGTHS
+    bounds = [most for x in inputs for most in _bounds(x)]
+    return sorted({min([length, *bounds]) for length in lengths})
 
 
 def made_up_array(dtype: str, shape: Sequence[int], random: np.random.Generator) -> Array:

@@ -81,6 +81,10 @@ class QueuedSession(ScheduledSession):
     def abort(self) -> None:
         self._tenant.abort()
 
+    def hand_back(self) -> None:
+        """Gives up the waiting tasks that say that they `can_move`."""
+        self._tenant.hand_back()
+
     def close(self) -> None:
         """Refuses new requests, answers those accepted, then closes the wrapped session."""
         self._tenant.close()

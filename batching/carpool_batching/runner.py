@@ -36,11 +36,16 @@ class Runner:
         self._isolator = Isolator(partial(_abandoned, observer, clock))
         # When each thread that is inside the model went in. A thread writes only its own entry.
         self._entered: dict[int, float] = {}
+        self.after_answers: Callable[[Outcomes], object] | None = None
+        """Sees the outcomes of each batch that one successful run answered."""
 
     def execute(self, batch: Batch, pool: PoolOptions) -> tuple[Outcomes, bool]:
         """Returns every task's outcome, and whether one successful run gave them all."""
         try:
-            return self._isolator.run(batch.tasks, partial(self._attempt, batch, pool))
+            outcomes, clean = self._isolator.run(batch.tasks, partial(self._attempt, batch, pool))
+            if clean and (after_answers := self.after_answers):
+                after_answers(outcomes)
+            return outcomes, clean
         except Exception as error:  # Such as a MemoryError, which may come anywhere.
             logger.exception("A batch could not be run")
             message = f"the batch that held this request failed with {type(error).__name__}"

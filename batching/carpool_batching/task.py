@@ -40,6 +40,8 @@ class Plan:
     """Requests with equal keys wait in one queue."""
     merges: bool = False
     """Whether requests in that queue may share a run."""
+    alone: "Plan | None" = None
+    """If they may, the plan by which one would run alone and whole."""
     rows: int = 1
     max_rows: int = 1
     """The most rows of this shape in one run."""
@@ -74,6 +76,14 @@ class Task(CancellationToken):
     def complete(self, outcome: Outcome) -> None:
         """Called once, on any thread, with no lock held. It must not block."""
         raise NotImplementedError
+
+    def replan(self, plan: Plan) -> None:
+        """For its owner, while it is in no queue. The plan must be for the same buffers."""
+        self.plan, self.rows, self.nbytes = plan, plan.rows or 1, plan.nbytes
+
+    def can_move(self) -> bool:
+        """Whether, if it were completed with `SessionClosed`, another session would answer it."""
+        return False
 
     def cancel(self) -> None:
         """Completes the task as cancelled if it is waiting; a run that it is in goes on."""

@@ -95,6 +95,15 @@ class Tenant:
             expired = task.deadline <= self._scheduler.clock()
             self.fail([(task, Drop.EXPIRED if expired else Drop.CANCELLED)])
 
+    def hand_back(self) -> None:
+        """Completes with `SessionClosed` the waiting tasks that can go elsewhere."""
+        with self._lock:
+            waiting = [task for queue in self._backlog.queues.values() for task in queue.tasks]
+        movable = [task for task in waiting if task.can_move()]
+        with self._lock:
+            leaving = [task for task in movable if self._backlog.withdraw(task)]
+        self.deliver([(task, SessionClosed()) for task in leaving])
+
     def fail(self, dropped: Dropped) -> None:
         for task, reason in dropped:
             if task.counts_as_dropped():

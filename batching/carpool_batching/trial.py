@@ -32,11 +32,13 @@ def trial_options(options: BatchingOptions) -> BatchingOptions:
     )
 
 
-def run_together(session: ScheduledSession, requests: Sequence[Tensors]) -> list[Result]:
+def run_together(
+    session: ScheduledSession, requests: Sequence[Tensors], fetches: Sequence[str] | None = None
+) -> list[Result]:
     """Queues all the requests before any runs. Raises the error of the first that fails."""
     outcomes: dict[int, Outcome] = {}
     for index, feeds in enumerate(requests):
-        session.submit(feeds, on_done=partial(outcomes.__setitem__, index))
+        session.submit(feeds, fetches, on_done=partial(outcomes.__setitem__, index))
     while len(outcomes) < len(requests):
         session.scheduler.step()
     results = []

@@ -9,10 +9,12 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic, time
 from typing import NamedTuple, TypeAlias
 
 from carpool_batching import Code, Result, ScheduledSession, Scheduler, SessionClosed, SessionError
+from carpool_batching.errors import as_outcome
 from carpool_batching.layout import Buffer, Layout
 from carpool_batching.task import Outcome, Plan, Task
 from carpool_server.models.registry import Registry
@@ -49,7 +51,8 @@ class Route(NamedTuple):
     session: ScheduledSession
     plan: Plan
     meter: RequestMeter
-    api: str
+    header: Header
+    gateway: "Gateway"
 
 
 # Called once, on any thread, with the outcome and the version that gave it. It must not block.
@@ -65,23 +68,47 @@ class Request(Task):
     started: float
 
     def complete(self, outcome: Outcome) -> None:
-        version, _, _, meter, api = self.route
+        if isinstance(outcome, SessionClosed) and self._moved():
+            return
+        version, _, _, meter, header, _ = self.route
         meters, seconds = version.meters, monotonic() - self.started
         if isinstance(outcome, Result):
             meter.latency.observe(seconds)
             meters.queue_seconds.observe(outcome.metadata.queue_seconds)
         else:
             meter.failed(outcome.code, seconds)
-            _log_failure(api, self.id, outcome, version)
+            _log_failure(header.api, self.id, outcome, version)
         if seconds > meters.slowest.bar:
             meters.slowest.add(self._as_slow(outcome, seconds))
         self.on_done(outcome, version)
+
+    def can_move(self) -> bool:
+        return self._successor() is not None
+
+    def _successor(self) -> Route | None:
+        with contextlib.suppress(SessionError):
+            route = self.route.gateway.route(self.route.header)
+            return None if route.session is self.route.session else route
+        return None
+
+    def _moved(self) -> bool:
+        """Queues it for the version that has replaced its own, on which it never ran."""
+        if (route := self._successor()) is None:
+            return False
+        self.route = route
+        self.replan(route.plan)
+        try:
+            route.session.enqueue(self)
+        except SessionError as error:
+            self.complete(as_outcome(error))
+        route.gateway.wake()
+        return True
 
     def _as_slow(self, outcome: Outcome, seconds: float) -> SlowRequest:
         status, run = (
             ("OK", outcome.metadata) if isinstance(outcome, Result) else (outcome.code.name, None)
         )
-        api, layout = self.route.api, self.plan.layout
+        api, layout = self.route.header.api, self.plan.layout
         return SlowRequest(seconds, time(), shown_id(self.id), api, layout, status, run)
 
 
@@ -180,16 +207,22 @@ class Gateway:
         (served.meters.requests if served else self.unrouted)[api].failed(error.code)
         _log_failure(api, request_id, error, served)
 
+    def route(self, header: Header) -> Route:
+        return self._routes.get(header) or self._route(header)
+
     def _route(self, header: Header) -> Route:
         # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
         routes = self._routes
         version = self.registry.resolve(header.model, header.version, header.label)
-        session = version.signature(header.signature).session
+        if tryout := self.registry.tryout(version, header.version, header.label):
+            session = tryout.session(version, header.signature, partial(_credit, tryout.candidate))
+        else:
+            session = version.signature(header.signature).session
         if header.repeat and self.registry.is_stateful(version, header.signature):
             message = f"model {version.name!r} is stateful, and the request may already have run"
             raise SessionError(Code.FAILED_PRECONDITION, message)
         plan = session.prepare(header.layout, header.fetches, header.targets)
-        route = Route(version, session, plan, version.meters.requests[header.api], header.api)
+        route = Route(version, session, plan, version.meters.requests[header.api], header, self)
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         if not header.targets:  # Only the model can tell whether they are real, or any size at all.
@@ -198,6 +231,12 @@ class Gateway:
 
     def _forget_routes(self) -> None:
         self._routes = {}
+
+
+def _credit(version: ServedVersion, request: Task) -> None:
+    assert isinstance(request, Request)
+    meter = version.meters.requests[request.route.header.api]
+    request.route = request.route._replace(version=version, meter=meter)
 
 
 def _log_failure(

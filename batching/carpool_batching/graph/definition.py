@@ -39,6 +39,8 @@ class Callee(NamedTuple):
 
     session: ScheduledSession
     on_done: Callable[[Outcome, float], object] | None = None
+    rival: Callable[[], ScheduledSession] | None = None
+    """Makes a session that may answer in this one's place, if no other node must agree with it."""
 
 
 class Pin(NamedTuple):

@@ -3,6 +3,7 @@
 The admitting thread fills it before any node starts. Nested graphs only read it, so it has no lock.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ class Pins:
         self.callees: dict[object, Mapping[str, Callee | SessionError]] = {}
         """By graph, for each node that has a `Pin`: what it calls, or why there is nothing."""
         self._held: dict[Hashable, Any] = {}
+        self._users: Counter[Hashable] = Counter()
         self._releases: list[tuple[Callable[[Any], object], Any]] = []
 
     def take(self, graph: object, nodes: Mapping[str, Node]) -> list[Callee]:
@@ -24,6 +26,7 @@ class Pins:
         for name, node in nodes.items():
             if (pin := node.pin) is None:
                 continue
+            self._users[pin.key] += 1
             try:
                 if pin.key not in self._held:
                     self._held[pin.key] = held = pin.hold()
@@ -32,6 +35,10 @@ class Pins:
             except SessionError as error:  # It matters only if the request needs this node.
                 found[name] = as_outcome(error)
         return [callee for callee in found.values() if isinstance(callee, Callee)]
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether another node of the request must call the same thing."""
+        return node.pin is not None and self._users[node.pin.key] > 1
 
     def release(self) -> None:
         self.callees.clear()

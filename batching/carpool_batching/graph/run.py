@@ -9,6 +9,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from carpool_batching.errors import Code, SessionClosed, SessionError, as_outcome
 from carpool_batching.graph.definition import Callee
@@ -94,6 +95,25 @@ class Run:
         for scheduler in self._advance():
             scheduler.wake()
 
+    def successor(self, task: "_NodeTask") -> Callee | None:
+        """What has replaced the task's callee, unless the request is bound to that one."""
+        node = self._instance.nodes[task.node]
+        with suppress(SessionError):
+            if not self.pins.is_shared(node):
+                callee = node.resolve()
+                is_new = callee.session is not task.callee.session
+                return callee if is_new or (callee.rival and not task.callee.rival) else None
+        return None
+
+    def move(self, task: "_NodeTask", callee: Callee) -> None:
+        tensors = zip(task.plan.layout, task.buffers, strict=True)
+        inputs = {name: Value(dtype, shape, buffer) for (name, dtype, shape), buffer in tensors}
+        try:
+            self._enqueue(task.node, callee, inputs)
+        except Exception as error:
+            self.node_done(task.node, _told(error))
+        callee.session.scheduler.wake()
+
     def _cancel(self) -> None:
         # A caller that gives up at its deadline has not changed its mind.
         expired = self.request.deadline <= self.clock()
@@ -154,13 +174,16 @@ class Run:
         return pinned if isinstance(pinned, Callee) else self._instance.nodes[node].resolve()
 
     def _enqueue(self, node: str, callee: Callee, inputs: dict[str, Value]) -> None:
-        plan, buffers = self._instance.request(node, callee.session, inputs, self._plan)
+        session = callee.session
+        if callee.rival and not self.pins.is_shared(self._instance.nodes[node]):
+            session = callee.rival()
+        plan, buffers = self._instance.request(node, session, inputs, self._plan)
         task = _NodeTask(plan, buffers, self.request.deadline, self.request.priority)
         task.run, task.node, task.callee, task.started = self, node, callee, self.clock()
         with self._lock:
             self._live[node] = task
             task.cancelled = self._error is not None
-        callee.session.enqueue(task)
+        session.enqueue(task)
 
     def _record(self, node: str, outcome: Outcome) -> None:
         step = self._program.steps[node]
@@ -210,7 +233,13 @@ class _NodeTask(Task):
     run: Run
     started: float
 
+    def can_move(self) -> bool:
+        return self.run.successor(self) is not None
+
     def complete(self, outcome: Outcome) -> None:
+        if isinstance(outcome, SessionClosed) and (callee := self.run.successor(self)):
+            self.run.move(self, callee)
+            return
         self.buffers = ()  # Its batch keeps the task until every caller in it has been answered.
         _report(self.callee, outcome, self.run.clock() - self.started)
         self.run.node_done(self.node, outcome)

@@ -23,6 +23,8 @@ class Backend:
     """The module of this package whose `load` does the work."""
     extra: str | None = None
     """The package that it needs beyond a plain install, and the extra that brings it."""
+    is_graph: bool = False
+    """Whether a model is a graph, from which `SessionSpec.stateful` is read and not guessed."""
 
     def load(self, path: Path, options: LoadOptions) -> dict[str, Session]:
         """Returns a session for each signature. Every failure is a `LoadError`."""
@@ -44,15 +46,17 @@ class Backend:
         return sessions
 
 
-_ONNX = Backend("onnx", reentrant=True, module="onnx_model")
+_ONNX = Backend("onnx", reentrant=True, module="onnx_model", is_graph=True)
 _PYTHON = Backend("python", reentrant=False, module="python_model")
 _BY_SUFFIX = {
     ".onnx": _ONNX,
     ".py": _PYTHON,
-    ".pt2": Backend("pytorch", reentrant=True, module="torch_export", extra="torch"),
+    ".pt2": Backend("pytorch", reentrant=True, module="torch_export", extra="torch", is_graph=True),
     ".pt": Backend("pytorch", reentrant=True, module="torch_script", extra="torch"),
 }
-_TENSORFLOW = Backend("tensorflow", reentrant=True, module="saved_model", extra="tensorflow")
+_TENSORFLOW = Backend(
+    "tensorflow", reentrant=True, module="saved_model", extra="tensorflow", is_graph=True
+)
 
 MODEL_SUFFIXES = tuple(_BY_SUFFIX)
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")

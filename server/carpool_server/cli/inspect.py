@@ -31,7 +31,7 @@ def inspect(
     """Show a model's signatures, and whether batching helps.
 
     Models load as they would in a server, so on a TF Serving or Triton repository this is a dry
-    run of the move. The exit code is 1 if a model would be refused.
+    run of the move. The exit code is 1 if a model would be refused, or fails every run.
 
     \b
     Examples:
@@ -43,7 +43,7 @@ def inspect(
     """
     from carpool_server.cli.inspection import report
     from carpool_server.cli.inspection.dry_run import dry_run
-    from carpool_server.cli.inspection.findings import examine
+    from carpool_server.cli.inspection.findings import examine, never_answering
     from carpool_server.cli.inspection.model_list import unread_lists, with_listed_models
     from carpool_server.cli.sources import given_sources
     from carpool_server.settings import read_server_settings
@@ -62,8 +62,10 @@ def inspect(
             if not loaded.versions and (not problems or (len(problems) == 1 and not as_json)):
                 raise UserError([*problems, *loaded.warnings, "no model was found"][0])
             findings = examine(loaded.versions, file, lengths, seconds)
+            failing = never_answering(loaded.versions)
+            loaded.errors.extend(failing)
     if as_json:
         say_json(report.as_json(loaded, findings))
     else:
         say(*report.as_text(loaded, findings))
-    raise typer.Exit(1 if problems else 0)
+    raise typer.Exit(1 if problems or failing else 0)

@@ -114,6 +114,7 @@ class ModelManager:
                     next_poll = time.monotonic() + interval
                     next_poll = self._timed_poll(interval)
                 self._supervisor.give_up_on_hung_loads()
+                self._supervisor.relieve_stuck_versions()
             except Exception:
                 logger.exception("Looking for changed models raised an unexpected error")
 

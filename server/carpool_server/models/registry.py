@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from carpool_batching import Code, SessionError
 from carpool_server.models.served import ServedSignature, ServedVersion
+from carpool_server.models.tryout import Tryout
 from carpool_server.names import listed
 
 
@@ -59,6 +60,14 @@ class ModelEntry:
     """A problem with the model as a whole, such as its settings."""
     held: bool = False
     """Whether it was unloaded on request."""
+
+    tryouts: Mapping[int | str, Tryout] = field(default_factory=dict)
+    """By what each would take over: a version's number, a label, or "" for the default."""
+
+    def tryout(self, served: ServedVersion, version: int | None, label: str) -> Tryout | None:
+        """The one to offer a request that names this version or label, and resolves to `served`."""
+        by_name = self.tryouts.get(label) if label or version is None else None
+        return by_name or self.tryouts.get(served.number)
 
     def statuses_now(self) -> dict[int, VersionStatus]:
         """`statuses` as people are told them: a loaded version that cannot answer has failed."""
@@ -135,6 +144,10 @@ class Registry:
         if number is not None and number in entry.versions:
             return entry.versions[number]
         raise _why_not_served(entry, number)
+
+    def tryout(self, served: ServedVersion, version: int | None, label: str) -> Tryout | None:
+        entry = self.entries.get(served.name)
+        return entry.tryout(served, version, label) if entry and entry.tryouts else None
 
     def resolve_ready(
         self, model: str, version: int | None = None, label: str = ""

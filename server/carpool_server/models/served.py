@@ -5,7 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from carpool_batching import InvalidInput, QueuedSession, ScheduledSession, SessionSpec, Verdict
+from carpool_batching import (
+    InvalidInput,
+    QueuedSession,
+    ScheduledSession,
+    SessionError,
+    SessionSpec,
+    Verdict,
+)
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.models.holds import Holds
 from carpool_server.observability.meters import VersionMeters
@@ -13,13 +20,17 @@ from carpool_server.settings import ModelSettings
 
 Mode: TypeAlias = Literal["batch", "map", "off"]
 
+STUCK_SECONDS = 1.0
+
 
 class UnknownSignature(InvalidInput):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class ServedSignature:
+    """A check on real requests may change the last three while it serves."""
+
     session: ScheduledSession
     spec: SessionSpec
     mode: Mode
@@ -37,6 +48,8 @@ class ServedVersion:
     settings: ModelSettings
     signatures: Mapping[str, ServedSignature]
     meters: VersionMeters = field(default_factory=VersionMeters)
+    rehearsal_error: SessionError | None = None
+    """If it was run before it took traffic and never answered, the first error."""
     instances: int = 1
     """The most runs at once, over all devices."""
     isolated: bool = False
@@ -58,6 +71,11 @@ class ServedVersion:
             return next(iter(self.signatures))
         return DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in self.signatures else None
 
+    @property
+    def works(self) -> bool:
+        """Whether it has answered, and still can."""
+        return self.meters.has_answered and not self.trouble()
+
     def signature(self, name: str = "") -> ServedSignature:
         found = self.signatures.get(name or self.default_signature or "")
         if found is None:
@@ -67,8 +85,13 @@ class ServedVersion:
         return found
 
     def queued_rows(self) -> int:
-        sessions = [signature.session for signature in self.signatures.values()]
-        return sum(s.queued_rows() for s in sessions if isinstance(s, QueuedSession))
+        return sum(queue.queued_rows() for queue in self._queues)
+
+    def hand_over_if_stuck(self) -> None:
+        """Lets the requests that wait behind a long run go to the version that replaces it."""
+        if any(queue.longest_run_seconds() > STUCK_SECONDS for queue in self._queues):
+            for queue in self._queues:
+                queue.hand_back()
 
     def abort(self) -> None:
         """Fails the requests that have not started to run."""
@@ -81,3 +104,9 @@ class ServedVersion:
         for signature in self.signatures.values():
             signature.session.close()
         self.release()
+        self.meters.on_first_answer = None
+
+    @property
+    def _queues(self) -> list[QueuedSession]:
+        sessions = [signature.session for signature in self.signatures.values()]
+        return [session for session in sessions if isinstance(session, QueuedSession)]

@@ -58,6 +58,9 @@ class VersionMeters(Observer):
         self.compute_seconds = Histogram(SECONDS_BOUNDS)
         self.batch_size = Histogram(ROWS_BOUNDS)
         self.run_listeners: list[Callable[[RunReport], None]] = []
+        self.has_answered = False
+        """Whether any run has succeeded, even one from before it took traffic."""
+        self.on_first_answer: Callable[[], object] | None = None
         self._lock = threading.Lock()  # Guards writes to the rest.
         self.batches: Counter[CloseReason] = Counter()
         self.drops: Counter[Drop] = Counter()
@@ -76,6 +79,10 @@ class VersionMeters(Observer):
             self.padding_elements += report.padding_elements
             self.padding_rows += report.padding_rows
             self._rows_since_tidy += report.rows or 1
+        if not (self.has_answered or report.failed):
+            self.has_answered = True
+            if tell := self.on_first_answer:
+                tell()
         for listener in self.run_listeners:
             listener(report)
         if self._rows_since_tidy >= _TIDY_EVERY_ROWS:

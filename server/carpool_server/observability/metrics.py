@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from carpool_batching import Scheduler
+from carpool_batching.safety import CheckedSession
 from carpool_server.models.registry import Registry
 from carpool_server.models.served import ServedVersion
 from carpool_server.observability.histogram import Snapshot
@@ -34,6 +35,14 @@ _COUNTERS: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
     "failed_runs": ("Model runs that failed.", lambda v: v.meters.failed_runs),
     "reruns": ("Runs of part of a failed batch, to find the fault.", lambda v: v.meters.reruns),
     "worker_restarts": ("Worker processes that were replaced.", lambda v: v.restarts()),
+    "spot_checks": (
+        "Members of merged batches that were run again alone.",
+        lambda v: sum(session.spot_checks for session in _checked(v)),
+    ),
+    "safety_mismatches": (
+        "Signatures that a check on real requests has found unsafe to merge.",
+        lambda v: sum(session.verdict.unsafe for session in _checked(v)),
+    ),
 }
 
 
@@ -159,6 +168,11 @@ def _resident_bytes(pid: int) -> int:
     with contextlib.suppress(OSError):  # It has just ended, or this is not Linux.
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
     return 0
+
+
+def _checked(version: ServedVersion) -> list[CheckedSession]:
+    sessions = [signature.session for signature in version.signatures.values()]
+    return [session for session in sessions if isinstance(session, CheckedSession)]
 
 
 def _labels(version: ServedVersion) -> list[str]:

@@ -151,10 +151,11 @@ class ExecutionSettings(Table):
         description="Whether the model runs in the server's process or in a child. Left out, it "
         "is `process` for Python models and `thread` for others.",
     )
-    stateful: StrictBool = Field(
-        default=False,
+    stateful: StrictBool | None = Field(
+        default=None,
         description="A run has effects, so each request [runs once](batch-safety.md#state), "
-        "alone and whole, and nothing is made up. The same as `stateful = True` on a Python Model.",
+        "alone and whole, and nothing is made up. The same as `stateful = True` on a Python Model. "
+        "Left out, a Python model whose identical runs differ is taken to be stateful.",
     )
     device: Annotated[str | tuple[str, ...], BeforeValidator(_devices)] = Field(
         default=_LOADING.device,

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from carpool_batching import Tensors
+from carpool_batching import Code, Tensors
+from carpool_batching.errors import raised_type
 from carpool_server.cli.errors import UserError
 from carpool_server.cli.files.reading import read_sample
 from carpool_server.cli.inspection.rates import Timing
@@ -20,6 +21,8 @@ _SOME_GAIN = 1.15
 _NEAR_BEST = 0.95
 # The server's own work for a request is of this order, and batching does not remove it.
 _SHORT_RUN_SECONDS = 200e-6
+# How code says that it does not take an input, if it does not raise InvalidInput.
+_REJECTIONS = ("ValueError", "KeyError", "IndexError", "AssertionError")
 
 
 class Answer(NamedTuple):
@@ -61,6 +64,19 @@ def examine(
     return found
 
 
+def never_answering(versions: Sequence[ServedVersion]) -> list[str]:
+    """Those whose every run failed, and not in a way that blames the input."""
+    return [
+        f"{version.name} version {version.number} never answered: {error.message:.300}. If that is "
+        "only because the inputs were made up, give real ones with --input or warmup.samples."
+        for version in versions
+        if (error := version.rehearsal_error)
+        and error.code is Code.INTERNAL
+        and raised_type(error) not in _REJECTIONS
+        and not version.meters.has_answered
+    ]
+
+
 def will_batching_help(
     signature: ServedSignature, curves: Sequence[Curve], is_pipeline: bool
 ) -> Answer:
@@ -81,7 +97,9 @@ def will_batching_help(
         return Answer("unknown", _why_unmeasured(curves))
     words = {_word(_gain(curve)) for curve in measured}
     reason = f"{_gains(measured)}."
-    if signature.mode == "off" and not is_pipeline:
+    if signature.mode == "off" and signature.verdict:
+        reason += " It is not merged until that has been shown to be safe."
+    elif signature.mode == "off" and not is_pipeline:
         reason += " Its settings turn batching off."
     elif "yes" in words and measured[0].timings[0].seconds < _SHORT_RUN_SECONDS:
         reason += " Runs are so short that a server gains less; `carpool bench` shows how much."

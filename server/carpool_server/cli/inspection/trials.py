@@ -64,7 +64,8 @@ class Trials:
     def padding(self) -> PaddingTable | None:
         """Zeros for every input whose length varies, and what the safety check makes of that."""
         settings, spec, varying = self.version.settings, self.signature.spec, self._varying_inputs()
-        if not varying or settings.batching.pad or self.signature.mode != "batch":
+        verdict = self.signature.verdict
+        if not varying or settings.batching.pad or verdict is None or verdict.unsafe:
             return None
         batching = BatchingSettings(
             max_batch_size=settings.batching.max_batch_size,

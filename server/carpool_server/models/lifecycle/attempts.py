@@ -95,8 +95,9 @@ class Loading:
         if found.path is None:
             served = load_graph(name, number, settings, self.registry, self.scheduler)
         else:
+            replaces = name in self.registry.entries and bool(self.registry.entries[name].versions)
             served = load_version(
-                name, number, found.path, settings, self.scheduler, self.timeout_s
+                name, number, found.path, settings, self.scheduler, self.timeout_s, replaces
             )
         try:
             self.hooks.before_publish(served, found.folder)

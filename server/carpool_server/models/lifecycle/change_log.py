@@ -17,6 +17,12 @@ def log_changes(old: ModelEntry, new: ModelEntry) -> None:
     for label, number in new.labels.items():
         if old.versions and number in new.versions and _target(old, label) != number:
             logger.info("Model %s label %s now means version %d", name, label, number)
+    for tryout in set(new.tryouts.values()).difference(old.tryouts.values()):
+        logger.info(
+            "Model %s version %d has not answered yet, so it takes over with the first real "
+            "request that it answers",
+            *(name, tryout.candidate.number),
+        )
     if old.default is None or new.default is None:
         return
     if old.default != new.default:

@@ -5,6 +5,7 @@ closes the copies that the step gave up.
 """
 
 import logging
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 
 from carpool_server.models.lifecycle.recipes import Offer, Recipe
@@ -12,6 +13,7 @@ from carpool_server.models.lifecycle.version_policy import Plan, plan_versions
 from carpool_server.models.lifecycle.version_state import Attempt, Failure, Phase, VersionState
 from carpool_server.models.registry import ModelEntry
 from carpool_server.models.served import ServedVersion
+from carpool_server.models.tryout import Tryout
 
 logger = logging.getLogger(__name__)
 
@@ -25,19 +27,32 @@ class Step:
 
 
 class ModelState:
-    def __init__(self, name: str) -> None:
+    """`on_tryout_settled` is called on any thread, with no lock held, when a step is due."""
+
+    def __init__(self, name: str, on_tryout_settled: Callable[[], object]) -> None:
         self.name = name
+        self._on_tryout_settled = on_tryout_settled
         self.offer: Offer | None = None
         """None once the sources no longer have it."""
         self.held = False
         """Whether it was unloaded on request, and stays so whatever its files do."""
         self._versions: dict[int, VersionState] = {}
         self._plan = Plan()
+        self._tryouts: dict[int | str, Tryout] = {}
         self._next = Step()
 
     @property
     def attempts(self) -> list[Attempt]:
         return [version.attempt for version in self._versions.values() if version.attempt]
+
+    @property
+    def copies(self) -> list[ServedVersion]:
+        """Those that are open, and not yet given up."""
+        return [copy for v in self._versions.values() for copy in (v.served, v.heir) if copy]
+
+    @property
+    def has_tryouts(self) -> bool:
+        return bool(self._tryouts) or any(version.heir for version in self._versions.values())
 
     @property
     def is_closing(self) -> bool:
@@ -89,8 +104,8 @@ class ModelState:
 
     def loaded(self, attempt: Attempt, served: ServedVersion, recipe: Recipe) -> None:
         """`recipe` has the files as they were when it ended, which is later than any poll."""
-        if replaced := self._versions[attempt.number].succeed(served, recipe):
-            self._next.close.append(replaced)
+        tryout = None if served.meters.has_answered else Tryout(served, self._on_tryout_settled)
+        self._next.close += self._versions[attempt.number].succeed(served, recipe, tryout)
         if self.offer and recipe != attempt.recipe:
             self.offer = replace(self.offer, recipes={**self.offer.recipes, attempt.number: recipe})
 
@@ -119,14 +134,18 @@ class ModelState:
 
     def step(self) -> Step:
         offer = self.offer if self.offer and not self.held else Offer()
+        for version in self._versions.values():
+            if settled := version.settle_tryout():
+                self._next.close += settled
+                self.report_failures()
         plan = self._replan(offer)
         # A version that is plainly broken fails here and now, and the policy may pick another.
         while self._begin_wanted(plan, offer):
             plan = self._replan(offer)
-        self._plan = plan
+        self._plan = plan = self._keeping_what_works(plan, offer)
         for number, version in self._versions.items():
             if number in plan.unload:
-                self._next.close.append(version.retire())
+                self._next.close += version.retire()
             elif self._is_moot(number, version, offer.recipes.get(number)):
                 version.abandon()
         self._forget_old_versions()
@@ -144,14 +163,41 @@ class ModelState:
             statuses={number: version.status for number, version in self._versions.items()},
             error=offer.error or _unmet_policy(offer),
             held=self.held,
+            tryouts={
+                **{n: v.tryout for n, v in self._versions.items() if v.heir and v.tryout},
+                **self._tryouts,
+            },
         )
 
-    def _replan(self, offer: Offer) -> Plan:
+    def _keeping_what_works(self, hoped: Plan, offer: Offer) -> Plan:
+        """Holds back the changes that would move traffic to a version that has never answered."""
+        self._tryouts = {}
+        untried = {
+            number: version.tryout
+            for number, version in self._versions.items()
+            if version.tryout and not version.heir and number != self._plan.default
+        }
+        working = {n for n, v in self._versions.items() if untried and v.served and v.served.works}
+        if not working:
+            return hoped
+        plan = self._replan(offer, as_if_loading=untried.keys())
+        routes, now = ({**each.labels, "": each.default} for each in (hoped, plan))
+        for name, number in routes.items():
+            if number in untried and now.get(name) in working:
+                self._tryouts[name] = untried[number]
+                routes[name] = now[name]
+        default = routes.pop("")
+        labels = {label: number for label, number in routes.items() if number is not None}
+        unload = (plan.unload | hoped.unload.intersection(untried)) - {default, *labels.values()}
+        return Plan(hoped.wanted, unload, default, labels)
+
+    def _replan(self, offer: Offer, as_if_loading: Set[int] = frozenset()) -> Plan:
         versions = self._versions
         return plan_versions(
             offer.policy,
             on_disk=offer.recipes.keys(),
-            loaded={number for number, version in versions.items() if version.served},
+            loaded={number for number, version in versions.items() if version.served}
+            - as_if_loading,
             broken={
                 number
                 for number, recipe in offer.recipes.items()

@@ -61,7 +61,7 @@ class Supervisor:
             names = [only] if only is not None else list({**self._models, **offers})
             for name in names:
                 if name in offers and name not in self._models:
-                    self._models[name] = ModelState(name)
+                    self._models[name] = ModelState(name, partial(self._tryout_settled, name))
             models = [self._models[name] for name in names if name in self._models]
             self._advance([model for model in models if model.observe(offers.get(model.name))])
 
@@ -98,9 +98,20 @@ class Supervisor:
                     failed.append(model)
             self._advance(failed + self._fail_loads_without_a_thread())
 
+    def relieve_stuck_versions(self) -> None:
+        """Moves the requests that wait behind a long run to the version that takes over."""
+        with self._lock:
+            models = [model for model in self._models.values() if model.has_tryouts]
+            self._advance(models)  # A version that can no longer answer is no longer protected.
+            outgoing = list(self._closing.values())
+            outgoing += [version for model in models for version in model.entry().versions.values()]
+        for version in outgoing:
+            version.hand_over_if_stuck()
+
     def close(self, timeout: float) -> bool:
         with self._lock:
-            served = [] if self.stopping.is_set() else self._registry.served_versions()
+            models = [] if self.stopping.is_set() else self._models.values()
+            served = [copy for model in models for copy in model.copies]
             self.stopping.set()
             self._lock.notify_all()
             to_abort = [*served, *self._closing.values()]
@@ -128,6 +139,11 @@ class Supervisor:
             for attempt in model.attempts:
                 model.failed(attempt, failure)
         return waiting
+
+    def _tryout_settled(self, name: str) -> None:
+        with self._lock:
+            if model := self._models.get(name):
+                self._advance([model])
 
     def _model(self, name: str) -> ModelState:
         self._registry.entry(name)  # Raises for a name that is unknown.

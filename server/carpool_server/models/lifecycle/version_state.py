@@ -1,7 +1,8 @@
 """The life of one version of a model. It has no threads and does no I/O.
 
 A version holds at most one `served` copy, which takes requests, and one `attempt` to make the next.
-The copy gives way only to a successful attempt or to `retire`. An attempt that is no longer the
+The copy gives way only to `retire` or to a successful attempt, whose copy waits as the `heir` if it
+has not answered and the served one has. An attempt that is no longer the
 version's own has been abandoned, and whatever comes of it is thrown away.
 """
 
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from carpool_server.models.lifecycle.recipes import Recipe
 from carpool_server.models.registry import State, VersionStatus
 from carpool_server.models.served import ServedVersion
+from carpool_server.models.tryout import Tryout
 
 
 class Phase(enum.Enum):
@@ -33,7 +35,12 @@ _TRANSITIONS: dict[Phase, dict[str, Phase]] = {
         "abandon": Phase.UNLOADED,
     },
     Phase.FAILED: {"begin": Phase.LOADING, "abandon": Phase.UNLOADED},
-    Phase.READY: {"begin": Phase.RELOADING, "abandon": Phase.READY, "retire": Phase.UNLOADING},
+    Phase.READY: {
+        "begin": Phase.RELOADING,
+        "abandon": Phase.READY,
+        "retire": Phase.UNLOADING,
+        "reject": Phase.FAILED,
+    },
     Phase.RELOADING: {
         "begin": Phase.RELOADING,
         "succeed": Phase.READY,
@@ -71,6 +78,11 @@ class VersionState:
         self.phase = Phase.UNLOADED
         self.served: ServedVersion | None = None
         self.served_from: Recipe | None = None
+        """What the newest copy was made from, which is the heir if there is one."""
+        self.heir: ServedVersion | None = None
+        self.tryout: Tryout | None = None
+        """That of the newest copy, until it has answered."""
+        self._older_from: Recipe | None = None
         self.attempt: Attempt | None = None
         self.failure: Failure | None = None
         """The latest. It stays during a retry."""
@@ -90,14 +102,35 @@ class VersionState:
         self._move("begin")
         self.attempt, self.failed_from = attempt, None
 
-    def succeed(self, served: ServedVersion, recipe: Recipe) -> ServedVersion | None:
-        """Returns the copy that it replaces, to be closed."""
+    def succeed(
+        self, served: ServedVersion, recipe: Recipe, tryout: Tryout | None
+    ) -> list[ServedVersion]:
+        """Like the others that return copies, it returns those that are now to be closed."""
         self._move("succeed")
-        replaced, self.served, self.served_from = self.served, served, recipe
+        if self.heir is None:
+            self._older_from = self.served_from
+        replaced, self.heir, self.served_from, self.tryout = self.heir, served, recipe, tryout
         self.attempt = self.failure = None
         self.reported = ""
-        self.closing += replaced is not None
-        return replaced
+        return self._to_close(replaced) + self.settle_tryout()
+
+    def settle_tryout(self) -> list[ServedVersion]:
+        """Acts on what the newest copy has done with the requests that it was tried on."""
+        if self.tryout and self.tryout.candidate.meters.has_answered:
+            self.tryout = None
+        if self.tryout and self.tryout.failure and not self.attempt:
+            self.failure, self.failed_from = Failure(self.tryout.failure), self.served_from
+            if self.heir:
+                rejected, self.heir, self.served_from = self.heir, None, self._older_from
+            else:
+                self._move("reject")
+                rejected, self.served, self.served_from = self.tryout.candidate, None, None
+            self.tryout = None
+            return self._to_close(rejected)
+        if self.heir and not (self.tryout and self.served and self.served.works):
+            replaced, self.served, self.heir = self.served, self.heir, None
+            return self._to_close(replaced)
+        return []
 
     def fail(self, failure: Failure) -> None:
         self._move("fail")
@@ -110,19 +143,22 @@ class VersionState:
         self.attempt = self.failure = self.failed_from = None
         self.reported = ""
 
-    def retire(self) -> ServedVersion:
-        """Returns the copy that was taking requests, to be closed."""
+    def retire(self) -> list[ServedVersion]:
         self.abandon()
         self._move("retire")
-        assert self.served is not None
-        retired, self.served, self.served_from = self.served, None, None
-        self.closing += 1
+        retired = self._to_close(self.served, self.heir)
+        self.served = self.heir = self.served_from = self.tryout = None
         return retired
 
     def closed(self) -> None:
         self.closing -= 1
         if self.phase is Phase.UNLOADING and not self.closing:
             self._move("closed")
+
+    def _to_close(self, *copies: ServedVersion | None) -> list[ServedVersion]:
+        closing = [copy for copy in copies if copy]
+        self.closing += len(closing)
+        return closing
 
     def _move(self, event: str) -> None:
         self.phase = _TRANSITIONS[self.phase][event]

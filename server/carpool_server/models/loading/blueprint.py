@@ -14,7 +14,9 @@ from carpool_batching import (
     QueuedSession,
     Session,
     SessionSpec,
+    Verdict,
 )
+from carpool_batching.safety import CheckedSession, Extremes
 from carpool_batching.trial import trial_options, trial_scheduler
 from carpool_server.models.loading.declared import declared_spec, most_rows, without_row_bounds
 from carpool_server.models.loading.reshaping import ReshapingSession
@@ -31,12 +33,38 @@ class Blueprint:
     options: BatchingOptions
     among_many: bool
     """Whether the model has other signatures, which the settings may be meant for."""
+    effect_free: bool
+    """Whether its graph shows that a run changes nothing, so that real requests may be repeated."""
 
     @classmethod
-    def of(cls, own: SessionSpec, settings: ModelSettings, among_many: bool) -> Self:
+    def of(
+        cls, own: SessionSpec, settings: ModelSettings, among_many: bool, is_graph: bool = False
+    ) -> Self:
         spec = declared_spec(own, settings)
         options = _batching_options(settings.batching, spec if among_many else None, most_rows(own))
-        return cls(settings, own, spec, options, among_many)
+        # Nothing shows what a custom operator does.
+        effect_free = is_graph and not (spec.stateful or settings.execution.imports)
+        return cls(settings, own, spec, options, among_many, effect_free)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the settings ask for merging even with no evidence."""
+        return self.settings.batching.mode != "auto" or not self.settings.batching.safety_check
+
+    @property
+    def precision(self) -> str:
+        """A GPU multiplies float32 in TF32, which has the digits of float16."""
+        return "float64" if self._is_on_cpu else "float16"
+
+    @property
+    def extremes(self) -> Extremes:
+        return Extremes.ALL if self._is_on_cpu else Extremes.FINITE_FLOATS
+
+    def is_checked_in_service(self, verdict: Verdict) -> bool:
+        """Whether real requests could change its mode."""
+        batching = self.settings.batching
+        is_open = batching.safety_check and batching.mode != "batch" and not verdict.unsafe
+        return is_open and self.effect_free and self.options.max_batch_size > 1
 
     def adapt(self, session: Session, mode: Mode) -> Session:
         """The model as its queue sees it."""
@@ -52,9 +80,24 @@ class Blueprint:
     def queue(self, session: Session, mode: Mode, **queueing: Any) -> QueuedSession:
         return self._queue(session, mode, self.options, **queueing)
 
+    def checked_queue(self, session: Session, verdict: Verdict, **queueing: Any) -> CheckedSession:
+        return CheckedSession(
+            self.adapt(session, "batch"),
+            self.options,
+            verdict=verdict,
+            trusted=self.is_trusted,
+            precision=self.precision,
+            extremes=self.extremes,
+            **queueing,
+        )
+
     def trial_queue(self, session: Session, mode: Mode) -> QueuedSession:
         """For `run_together`. It needs no closing."""
         return self._queue(session, mode, trial_options(self.options), scheduler=trial_scheduler())
+
+    @property
+    def _is_on_cpu(self) -> bool:
+        return self.settings.execution.devices == ("cpu",)
 
     def _queue(
         self, session: Session, mode: Mode, options: BatchingOptions, **queueing: Any

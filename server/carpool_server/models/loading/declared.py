@@ -55,7 +55,7 @@ def declared_spec(own: SessionSpec, settings: ModelSettings) -> SessionSpec:
     for name, output in listed.items():
         # Exporters often record the example's size for an output that is really free.
         outputs[name] = _declared(f"outputs.{name}", outputs[name], output, may_widen=True)
-    stateful = own.stateful or settings.execution.stateful
+    stateful = own.stateful or bool(settings.execution.stateful)
     return replace(own, inputs=inputs, outputs=outputs, stateful=stateful)
 
 

@@ -173,10 +173,10 @@ def _node(registry: Registry, model: str, node: NodeSettings) -> Node:
     pin = Pin(
         key=(model, node.version, node.label or ""),
         hold=partial(_hold, registry, model, node),
-        callee=partial(_callee, node),
+        callee=partial(_callee, registry, node),
         release=lambda version: version.holds.release(),
     )
-    return Node(lambda: _callee(node, _resolve(registry, model, node)), node.inputs, pin)
+    return Node(lambda: _callee(registry, node, _resolve(registry, model, node)), node.inputs, pin)
 
 
 def _hold(registry: Registry, model: str, node: NodeSettings) -> ServedVersion:
@@ -197,12 +197,14 @@ def _resolve(registry: Registry, model: str, node: NodeSettings) -> ServedVersio
         raise SessionError(Code.UNAVAILABLE, error.message) from None
 
 
-def _callee(node: NodeSettings, version: ServedVersion) -> Callee:
+def _callee(registry: Registry, node: NodeSettings, version: ServedVersion) -> Callee:
     try:
         session = version.signature(node.signature or "").session
     except SessionError as error:
         raise SessionError(Code.FAILED_PRECONDITION, error.message) from None
-    return Callee(session, partial(_count, version.meters))
+    tryout = registry.tryout(version, node.version, node.label or "")
+    rival = partial(tryout.session, version, node.signature or "") if tryout else None
+    return Callee(session, partial(_count, version.meters), rival)
 
 
 def _count(meters: VersionMeters, outcome: Outcome, seconds: float) -> None:

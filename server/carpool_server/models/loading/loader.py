@@ -1,18 +1,19 @@
 """Makes a version that is ready for requests out of a model's files and its settings."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from carpool_batching import Instances, Scheduler, SessionError
-from carpool_server.backends import LoadError, backend_for
+from carpool_batching import Instances, Scheduler, Session, SessionError, Verdict
+from carpool_server.backends import Backend, LoadError, backend_for
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names
-from carpool_server.models.loading.modes import Choice, choose_mode
-from carpool_server.models.loading.samples import Sample, samples_by_signature
-from carpool_server.models.loading.warmup import warm_with_made_up_inputs, warm_with_samples
+from carpool_server.models.loading.modes import Choice, choice_for, choose_mode
+from carpool_server.models.loading.rehearsal import Rehearsal
 from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.observability.meters import VersionMeters
 from carpool_server.settings import ModelSettings, SettingsError
@@ -27,6 +28,7 @@ def load_version(
     settings: ModelSettings,
     scheduler: Scheduler,
     timeout_s: float | None = None,
+    seek_an_answer: bool = False,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
@@ -34,31 +36,45 @@ def load_version(
     """
     backend, meters = backend_for(path), VersionMeters()
     with ExitStack() as on_failure:
-        try:
-            pool = scheduler.pool(settings.execution.pool)
+
+        def load(settings: ModelSettings) -> tuple[Copies, dict[str, Blueprint]]:
             copies = Copies(name, path, backend, settings, pool.options, timeout_s)
             on_failure.callback(copies.close)
             copies.load()
-            blueprints = _blueprints(copies, settings)
-            choices = _rehearse(copies, blueprints, settings)
-            instances, signatures = Instances(copies.runs_at_once), {}
-            for key, (mode, note, verdict) in choices.items():
-                queue = blueprints[key].queue(
+            return copies, _blueprints(copies, settings, backend)
+
+        try:
+            pool = scheduler.pool(settings.execution.pool)
+            copies, blueprints = load(settings)
+            rehearsal = Rehearsal(copies, blueprints, settings)
+            rehearsal.run(seek_an_answer)
+            choices = rehearsal.choices
+            may_keep_state = backend.name == "python" and settings.execution.stateful is None
+            if rehearsal.unsteady and may_keep_state:
+                copies.close()  # Its state has seen the rehearsal.
+                execution = settings.execution.model_copy(update={"stateful": True})
+                settings = settings.model_copy(update={"execution": execution})
+                copies, blueprints = load(settings)
+                choices = _as_stateful(copies, blueprints, min(rehearsal.unsteady))
+                logger.info("Model %s version %d is taken to be stateful", name, number)
+            instances = Instances(copies.runs_at_once)
+            signatures = {
+                key: _served(
+                    f"Model {name} version {number}",
+                    blueprints[key],
                     copies.session(key),
-                    mode,
+                    choice,
                     scheduler=scheduler,
                     pool=pool.name,
                     instances=instances,
                     observer=meters,
                 )
-                assert queue.spec is not None
-                signatures[key] = ServedSignature(queue, queue.spec, mode, note, verdict)
+                for key, choice in choices.items()
+            }
         except (SessionError, SettingsError, ValueError) as error:
             raise LoadError(str(error)) from error
         on_failure.pop_all()
-    for choice in choices.values():
-        if choice.verdict and choice.verdict.unsafe:
-            logger.warning("Model %s version %d: %s", name, number, choice.note)
+    meters.has_answered = rehearsal.answered
     workers = copies.workers
     return ServedVersion(
         name=name,
@@ -67,6 +83,7 @@ def load_version(
         settings=settings,
         signatures=signatures,
         meters=meters,
+        rehearsal_error=None if rehearsal.answered else rehearsal.first_error,
         instances=instances.limit,
         isolated=bool(workers),
         restarts=lambda: sum(worker.restarts for worker in workers),
@@ -76,49 +93,54 @@ def load_version(
     )
 
 
-def _blueprints(copies: Copies, settings: ModelSettings) -> dict[str, Blueprint]:
+def _blueprints(copies: Copies, settings: ModelSettings, backend: Backend) -> dict[str, Blueprint]:
     specs = copies.specs
     check_names(settings, list(specs.values()))
-    return {key: Blueprint.of(spec, settings, len(specs) > 1) for key, spec in specs.items()}
+    return {
+        key: Blueprint.of(spec, settings, len(specs) > 1, backend.is_graph)
+        for key, spec in specs.items()
+    }
 
 
-def _rehearse(
-    copies: Copies, blueprints: Mapping[str, Blueprint], settings: ModelSettings
+def _as_stateful(
+    copies: Copies, blueprints: Mapping[str, Blueprint], output: str
 ) -> dict[str, Choice]:
-    """Chooses each signature's mode, and warms it up."""
-    warmup, run_seconds = settings.warmup, settings.execution.run_timeout_s
-    made_up_seconds = min(warmup.timeout_s, run_seconds)
-    from_files, by_shape = _read_samples(copies, blueprints, settings)
-    choices = {}
-    for key, blueprint in blueprints.items():
-        first = copies.trial_sessions(key, run_seconds if warmup.samples else made_up_seconds)[0]
-        samples = [sample.feeds for sample in from_files[key]] if warmup.samples else None
-        choices[key] = choose_mode(blueprint, first, samples)
-    for key, blueprint in blueprints.items():
-        if warmup.enabled and not (warmup.samples or warmup.requests or copies.spoiled):
-            sessions = copies.trial_sessions(key, made_up_seconds)
-            warm_with_made_up_inputs(blueprint, choices[key].mode, sessions)
-    _renew_if_spoiled(copies)
-    for key, blueprint in blueprints.items() if warmup.enabled else ():
-        sessions = copies.trial_sessions(key, run_seconds)
-        warm_with_samples(blueprint, choices[key].mode, sessions, from_files[key] + by_shape[key])
-    _renew_if_spoiled(copies)
-    return choices
+    """It runs nothing, since the blueprints are stateful."""
+    why = (
+        f"It is taken to be stateful, because output {output!r} differs between identical runs; "
+        "if that is only chance, set stateful = false under [execution]."
+    )
+    choices = {
+        key: choose_mode(each, copies.session(key), None) for key, each in blueprints.items()
+    }
+    return {key: each._replace(note=f"{each.note} {why}") for key, each in choices.items()}
 
 
-def _read_samples(
-    copies: Copies, blueprints: Mapping[str, Blueprint], settings: ModelSettings
-) -> Sequence[dict[str, list[Sample]]]:
-    """Samples are written as callers write requests, so a mapped model's have rows."""
-    specs = {key: blueprint.spec for key, blueprint in blueprints.items()}
-    if settings.batching.mode == "map":
-        for key, blueprint in blueprints.items():
-            specs[key] = blueprint.trial_queue(copies.session(key), "map").spec or specs[key]
-    warmup = settings.warmup
-    return [samples_by_signature(given, specs) for given in (warmup.samples, warmup.requests)]
+def _served(
+    title: str, blueprint: Blueprint, model: Session, choice: Choice, **queueing: Any
+) -> ServedSignature:
+    def tell(choice: Choice) -> None:
+        if choice.verdict and choice.verdict.unsafe:
+            logger.warning("%s: %s", title, choice.note)
 
+    def revise(signature: ServedSignature, verdict: Verdict) -> None:
+        was_merging, choice = signature.mode == "batch", choice_for(blueprint, verdict)
+        if was_merging and verdict.unsafe:
+            choice = choice._replace(
+                note=f"A check on real requests stopped merging. {choice.note}"
+            )
+        elif not verdict.unsafe:
+            logger.info("%s: %s", title, choice.note)
+        tell(choice)
+        signature.mode, signature.note, signature.verdict = choice
 
-def _renew_if_spoiled(copies: Copies) -> None:
-    if copies.spoiled:
-        copies.close()
-        copies.load()
+    tell(choice)
+    if choice.verdict is None or not blueprint.is_checked_in_service(choice.verdict):
+        queue = blueprint.queue(model, choice.mode, **queueing)
+        assert queue.spec is not None
+        return ServedSignature(queue, queue.spec, *choice)
+    checked = blueprint.checked_queue(model, choice.verdict, **queueing)
+    assert checked.spec is not None
+    signature = ServedSignature(checked, checked.spec, *choice)
+    checked.on_verdict = partial(revise, signature)
+    return signature

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from carpool_batching import Finding, Session, Tensors, Verdict, check_batch_safety
+from carpool_batching.safety import Extremes
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.served import Mode
 
@@ -21,36 +22,52 @@ def choose_mode(
     blueprint: Blueprint, session: Session, samples: Sequence[Tensors] | None
 ) -> Choice:
     """Runs the batch-safety check where it applies: on `samples`, or else on made-up inputs."""
-    asked = blueprint.settings.batching.mode
+    asked, spec = blueprint.settings.batching.mode, blueprint.spec
     if asked == "off":
         return Choice("off", "Batching is off in the settings.")
     if asked == "map":
         return Choice("map", "Each row is run by itself, as the settings ask.")
-    obstacle = blueprint.spec.why_not_batchable()
-    if obstacle and (asked == "auto" or blueprint.among_many):
+    obstacle = spec.why_not_batchable()
+    if obstacle and (
+        asked == "auto" or blueprint.among_many or (spec.stateful and asked != "batch")
+    ):
         return Choice("off", f"Requests are not merged, because {obstacle}.")
-    verdict = _check(blueprint, session, samples)
-    if verdict.unsafe and asked == "auto":
+    if not blueprint.settings.batching.safety_check:
+        return choice_for(blueprint, Verdict(Finding.UNVERIFIED, "safety_check is off"))
+    # Samples are what an owner gives to keep other values from code that may have effects.
+    may_vary = samples is None or blueprint.effect_free
+    verdict = check_batch_safety(
+        blueprint.adapt(session, "batch"),
+        blueprint.options,
+        samples=samples,
+        precision=blueprint.precision,
+        extremes=blueprint.extremes if may_vary else Extremes.NONE,
+    )
+    return choice_for(blueprint, verdict)
+
+
+def choice_for(blueprint: Blueprint, verdict: Verdict) -> Choice:
+    reason = verdict.reason
+    if verdict.unsafe and blueprint.settings.batching.mode == "batch":
+        return Choice(
+            "batch", f"Requests are merged, as the settings ask, although {reason}.", verdict
+        )
+    if verdict.unsafe:
         mend = "Mend [batching.pad] and [batching.trim], or to"
         advice = mend if verdict.finding is Finding.BAD_PADDING else "To"
-        note = f"Requests are not merged, because {verdict.reason}."
+        note = f"Requests are not merged, because {reason}."
         return Choice("off", f"{note} {advice} merge them anyway, {_MERGE_ANYWAY}.", verdict)
-    return Choice("batch", _merged_note(verdict), verdict)
-
-
-def _check(blueprint: Blueprint, session: Session, samples: Sequence[Tensors] | None) -> Verdict:
-    settings = blueprint.settings
-    if not settings.batching.safety_check:
-        return Verdict(Finding.UNVERIFIED, "safety_check is off")
-    # A GPU multiplies float32 in TF32, which has the digits of float16.
-    precision = "float64" if settings.execution.devices == ("cpu",) else "float16"
-    adapted = blueprint.adapt(session, "batch")
-    return check_batch_safety(adapted, blueprint.options, samples=samples, precision=precision)
-
-
-def _merged_note(verdict: Verdict) -> str:
-    if verdict.unsafe:
-        return f"Requests are merged, as the settings ask, although {verdict.reason}."
-    if verdict.finding is Finding.UNVERIFIED:
-        return f"Requests are merged, but that is unverified: {verdict.reason}."
-    return f"Requests are merged: {verdict.reason}."
+    if verdict.finding is not Finding.UNVERIFIED:
+        return Choice("batch", f"Requests are merged: {reason}.", verdict)
+    if blueprint.is_trusted:
+        return Choice("batch", f"Requests are merged, but that is unverified: {reason}.", verdict)
+    if blueprint.is_checked_in_service(verdict):
+        advice = "Merging starts when real requests have passed the check; to start at once, give"
+    else:
+        advice = "To have them merged, give"
+    return Choice(
+        "off",
+        f"Requests are not merged, because that is unverified: {reason}. {advice} real requests "
+        f"that differ as warmup.samples, or {_MERGE_ANYWAY}.",
+        verdict,
+    )

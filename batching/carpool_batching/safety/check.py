@@ -1,0 +1,211 @@
+"""The batches that a model is tried on, from the gentlest to the largest."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import TypeAlias
+
+import numpy as np
+
+from carpool_batching.closeness import is_float
+from carpool_batching.errors import Code, SessionError
+from carpool_batching.layout import flatten
+from carpool_batching.made_up import made_up_rows, other_lengths
+from carpool_batching.options import BatchingOptions
+from carpool_batching.queued_session import DEFAULT_BATCHING, common_rows
+from carpool_batching.safety.comparison import Comparison
+from carpool_batching.safety.extremes import Extremes, extreme_rows
+from carpool_batching.safety.verdict import Finding, Verdict
+from carpool_batching.session import Session, Tensors
+from carpool_batching.spec import SessionSpec
+
+_ROWS = 4
+_MOST_SAMPLE_ROWS = 16
+_ROWS_READ_OF_A_SAMPLE = 64
+# The tolerances were not made for values this many times the ordinary ones.
+_ROUGH = 100
+# Bounds on the last batch, which is as large as any that will be served if the model is cheap.
+_LARGE_BATCH_SECONDS = 0.25
+_LARGE_BATCH_BYTES = 2**20
+
+_Rows: TypeAlias = Sequence[Tensors]
+
+
+def check_batch_safety(
+    session: Session,
+    options: BatchingOptions = DEFAULT_BATCHING,
+    *,
+    samples: _Rows | None = None,
+    precision: str = "float64",
+    extremes: Extremes | None = None,
+) -> Verdict:
+    """Runs rows alone, then merged as `options` would merge them, on this thread.
+
+    The rows come from `samples`, or else are made up. `extremes` are derived from them: by default
+    all for made-up rows, and none for samples. `precision` is the coarsest dtype that the model
+    computes in, if its inputs and outputs do not show it. Raises `ValueError` if `options` do not
+    fit the session, and never for what the model does.
+    """
+    comparison = Comparison(session, options, precision)
+    if obstacle := _why_untestable(session, options, samples):
+        return Verdict(Finding.UNVERIFIED, obstacle)
+    extremes = extremes or (Extremes.ALL if samples is None else Extremes.NONE)
+    check = _Check(comparison, options, samples, extremes)
+    try:
+        verdict = check.verdict()
+    except SessionError as error:
+        if error.code is Code.FAILED_PRECONDITION:
+            verdict = Verdict(Finding.CANNOT_MERGE, error.message)
+        else:
+            reason = f"it could not run the {check.source} ({_brief(error)})"
+            verdict = Verdict(Finding.UNVERIFIED, reason)
+    return replace(verdict, unsteady=frozenset(comparison.unsteady))
+
+
+def _why_untestable(
+    session: Session, options: BatchingOptions, samples: _Rows | None
+) -> str | None:
+    if options.max_batch_size == 1:
+        return "max_batch_size is 1"
+    if session.spec is None:
+        return "it declares no inputs to make up" if samples is None else None
+    return session.spec.why_not_batchable() if samples is None or session.spec.stateful else None
+
+
+class _Check:
+    def __init__(
+        self,
+        comparison: Comparison,
+        options: BatchingOptions,
+        samples: _Rows | None,
+        extremes: Extremes,
+    ) -> None:
+        self.source = "made-up inputs" if samples is None else "samples"
+        self._comparison = comparison
+        self._options = options
+        self._samples = samples
+        self._extremes = extremes
+
+    def verdict(self) -> Verdict:
+        comparison, source, padded = self._comparison, self.source, bool(self._options.pad)
+        even, uneven = self._ordinary_rows()
+        if len(even) < 2 and len(uneven) < 2:
+            if even:
+                comparison.run_again(even[0])
+            return _lacking(source, "two different rows that can share a batch")
+        comparison.run_again(even[0])
+        for batch in self._batches(even, uneven):
+            if len(batch) > 1 and (fault := comparison.fault(batch)):
+                return fault
+        if not comparison.has_values():
+            return Verdict(Finding.UNVERIFIED, f"it gives no values to compare for the {source}")
+        if padded and len(uneven) < 2:
+            return _lacking(source, "rows of two lengths")
+        if name := min(comparison.unsteady, default=None):
+            reason = f"output {name!r} is random, and no more so in a batch than alone"
+            return Verdict(Finding.RANDOM, reason, name)
+        if not comparison.tells_requests_apart:
+            reason = f"all the {source} get one answer, which would hide a mix-up"
+            return Verdict(Finding.UNVERIFIED, reason)
+        way = "padded to share a batch" if padded else "in a batch"
+        return Verdict(Finding.SAFE, f"{source} get the same answers alone and {way}")
+
+    def _batches(self, even: _Rows, uneven: _Rows) -> Iterator[_Rows]:
+        """Each is compared before the next is made. The model must accept the ordinary rows."""
+        yield even
+        started = time.perf_counter()
+        yield even[::-1]
+        row_seconds = (time.perf_counter() - started) / len(even)
+        yield uneven
+        ways = extreme_rows(even[0], self._extremes)
+        unlike = [row for rows in ways for row in islice(self._accepted(rows), 1)]
+        for row in unlike:
+            if _magnitude(row) > _ROUGH * _magnitude(even[0]):
+                self._comparison.expect_rough_answers(row)
+        mixed = [*_interleaved(even[:_ROWS], unlike), even[0]]
+        plan = self._comparison.batcher.prepare(flatten(even[0])[0])
+        yield mixed
+        if len(mixed) > plan.max_rows:  # It ran in parts, so not every row met an ordinary one.
+            yield from ([even[0], row] for row in unlike)
+        if self._samples is None:
+            for length in other_lengths(self._spec):
+                yield list(self._accepted(made_up_rows(self._spec, 3, length=length)))
+        affordable = _LARGE_BATCH_SECONDS / row_seconds, _LARGE_BATCH_BYTES / (plan.nbytes or 1)
+        if (rows := int(min(plan.max_rows, *affordable))) > len(mixed):
+            yield list(islice(cycle(mixed), rows))
+
+    def _accepted(self, rows: Iterable[Tensors]) -> Iterator[Tensors]:
+        for row in rows:
+            try:
+                self._comparison.alone(row)
+            except SessionError as error:
+                if error.code in (Code.FAILED_PRECONDITION, Code.DEADLINE_EXCEEDED):
+                    raise
+            else:
+                yield row
+
+    @property
+    def _spec(self) -> SessionSpec:
+        spec = self._comparison.batcher.spec
+        assert spec is not None, "only a session with a spec has inputs made up"
+        return spec
+
+    def _ordinary_rows(self) -> tuple[_Rows, _Rows]:
+        """Different rows of one shape, and rows of different shapes that padding lets merge."""
+        pad = self._options.pad
+        if self._samples is None:
+            padded = made_up_rows(self._spec, _ROWS, uneven=pad) if pad else []
+            return made_up_rows(self._spec, _ROWS), padded
+        by_shape: dict[object, list[Tensors]] = defaultdict(list)
+        by_queue: dict[str, list[Tensors]] = defaultdict(list)
+        for row in _single_rows(self._samples):
+            plan = self._comparison.batcher.prepare(flatten(row)[0])
+            alike = by_shape[plan.layout]
+            is_full = len(alike) == _MOST_SAMPLE_ROWS
+            if not plan.merges or is_full or any(_same(row, other) for other in alike):
+                continue
+            if not alike:
+                by_queue[plan.key].append(row)
+            alike.append(row)
+        even, uneven = (max(each.values(), key=len, default=[]) for each in (by_shape, by_queue))
+        if pad and len(uneven) == 1 and self._extremes is not Extremes.NONE:
+            uneven += self._accepted([_shortened(uneven[0], self._spec, pad)])
+        return even, uneven[:_MOST_SAMPLE_ROWS]
+
+
+def _lacking(source: str, what: str) -> Verdict:
+    return Verdict(Finding.UNVERIFIED, f"the {source} do not have {what}")
+
+
+def _single_rows(samples: _Rows) -> Iterable[Tensors]:
+    for feeds in samples:
+        for index in range(min(common_rows(flatten(feeds)[0]), _ROWS_READ_OF_A_SAMPLE)):
+            yield {name: array[index : index + 1] for name, array in feeds.items()}
+
+
+def _same(row: Tensors, other: Tensors) -> bool:
+    return all(np.array_equal(row[name], other[name]) for name in row)
+
+
+def _magnitude(row: Tensors) -> float:
+    return max((float(np.abs(x).max(initial=0)) for x in row.values() if is_float(x)), default=0)
+
+
+def _shortened(row: Tensors, spec: SessionSpec, padded: Collection[str]) -> Tensors:
+    def cut(name: str) -> tuple[slice, ...]:
+        sizes = zip(spec.inputs[name].shape or (), row[name].shape, strict=False)
+        return tuple(slice(fixed or (size + 1) // 2) for fixed, size in sizes)
+
+    return {name: x[cut(name)] if name in padded else x for name, x in row.items()}
+
+
+def _interleaved(ordinary: _Rows, unlike: _Rows) -> Iterator[Tensors]:
+    for index in range(max(len(ordinary), len(unlike))):
+        yield from (*unlike[index : index + 1], *ordinary[index : index + 1])
+
+
+def _brief(error: SessionError) -> str:
+    text = " ".join(error.message.split())
+    return text if len(text) <= 200 else f"{text[:200]}..."
