@@ -5,4 +5,12 @@ accepted them. `check` raises if the decoder raised anything but its documented 
 something that cannot be right. Nothing here needs atheris, so `make test` runs them too.
 """
 
-NAMES = ("native", "kserve_grpc", "kserve_rest", "tf_serving_grpc", "tf_serving_rest", "files")
+NAMES = (
+    "native",
+    "kserve_grpc",
+    "kserve_rest",
+    "tf_serving_grpc",
+    "tf_serving_rest",
+    "files",
+    "tokens",
+)

@@ -6,10 +6,14 @@ gRPC says little of a file that it cannot use, and only once it connects. So the
 import re
 import ssl
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 _MAX_FILE_BYTES = 2**20
 _TOKEN = re.compile(r"[!-~]{1,4096}")
+MIN_TOKEN_CHARACTERS = 16
+# Such as `[production]`, `production:` and a row of dashes.
+_HEADING = re.compile(r"\[.*\]|.*:|[\W_]+")
+_MOST_SKIPPED_LINES_TOLD = 10
 
 
 class CredentialsError(ValueError):
@@ -45,14 +49,46 @@ def read_key_pair(cert: Path, key: Path) -> tuple[bytes, bytes]:
     return cert_pem, key_pem
 
 
-def read_tokens(file: Path) -> list[str]:
-    """One token a line. Blank lines and those that start with `#` are skipped."""
-    lines = enumerate((line.strip() for line in _read(file).splitlines()), 1)
-    return [
-        checked_token(line, f"{file}, line {number}")
-        for number, line in lines
-        if line and not line.startswith("#")
-    ]
+class Tokens(NamedTuple):
+    found: list[str]
+    skipped: str
+    """Which lines are not tokens, and why. It quotes none, since each may be a mistyped secret."""
+
+
+def read_tokens(file: Path) -> Tokens:
+    """Raises unless the file has a token."""
+    tokens = parse_tokens(read_bytes(file))
+    if not tokens.found:
+        raise CredentialsError(f"{file}: has no tokens; {tokens.skipped or 'put one on each line'}")
+    return tokens
+
+
+def parse_tokens(content: bytes) -> Tokens:
+    """One token a line, with blank lines and `#` comments. No line affects another."""
+    found, skipped = [], []
+    for number, raw in enumerate(content.splitlines(), 1):
+        line = raw.decode("utf-8-sig", errors="replace").strip()
+        if not line or line.startswith("#"):
+            continue
+        if fault := _why_no_token(line):
+            skipped.append(f"line {number} {fault}")
+        else:
+            found.append(line)
+    if (untold := len(skipped) - _MOST_SKIPPED_LINES_TOLD) > 0:
+        skipped[_MOST_SKIPPED_LINES_TOLD:] = [f"and {untold} more"]
+    return Tokens(found, "; ".join(skipped))
+
+
+def _why_no_token(line: str) -> str:
+    if "\ufffd" in line or "\0" in line:
+        return "is not UTF-8 text"
+    if len(line.split()) > 1:
+        return "has a space in it"
+    if not _TOKEN.fullmatch(line):
+        return "is not printable ASCII of up to 4,096 characters"
+    if len(line) < MIN_TOKEN_CHARACTERS:
+        return f"is too short, at under {MIN_TOKEN_CHARACTERS} characters"
+    return "is a heading" if _HEADING.fullmatch(line) else ""
 
 
 def checked_token(token: str, origin: str) -> str:
@@ -63,14 +99,19 @@ def checked_token(token: str, origin: str) -> str:
     return token
 
 
-def _read(file: Path) -> str:
+def read_bytes(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
             content = stream.read(_MAX_FILE_BYTES + 1)
-        if len(content) > _MAX_FILE_BYTES:
-            raise CredentialsError(f"{file}: is larger than 1 MiB")
-        return content.decode("utf-8-sig")
     except OSError as error:
         raise CredentialsError(f"{file}: cannot be read: {error.strerror}") from None
+    if len(content) > _MAX_FILE_BYTES:
+        raise CredentialsError(f"{file}: is larger than 1 MiB")
+    return content
+
+
+def _read(file: Path) -> str:
+    try:
+        return read_bytes(file).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise CredentialsError(f"{file}: is not UTF-8 text") from None

@@ -148,7 +148,7 @@ class Server:
         except BaseException:
             self._stop_http()
             raise
-        self.access.start()
+        self.access.start(on_revoked=self._grpc.admission.recheck_streams)
         self.monitor.start()
         self._grpc.start()
         self.health.lane_stalled_seconds = self._grpc.stalled_seconds

@@ -33,7 +33,7 @@ def test_tls(tmp_path, model, connect):
 
 def test_mutual_tls_with_a_token(tmp_path, model, connect):
     authority, tokens = Authority(tmp_path), tmp_path / "tokens"
-    tokens.write_text("secret")
+    tokens.write_text("secret-0123456789")
     cert, key = authority.issue("server")
     tls = {"cert": cert, "key": key, "client_ca": authority.cert}
     with serving(model, tls=tls, auth={"tokens_file": tokens}) as server:
@@ -43,13 +43,13 @@ def test_mutual_tls_with_a_token(tmp_path, model, connect):
             return connect(server.grpc_address, tls=tls, token=token, retries=0)
 
         known = authority.issue("client")
-        assert answers(client(*known, "secret\r\n")) == [3, 3]
+        assert answers(client(*known, "secret-0123456789\r\n")) == [3, 3]
         for token, words in [(None, "needs a token"), ("guess", "not one that this server knows")]:
             with pytest.raises(Unauthenticated, match=words):
                 client(*known, token).run("m", ROW)
         for pair in [(None, None), Authority(tmp_path, "other").issue("stranger")]:
             with pytest.raises(Unavailable):
-                client(*pair, "secret").run("m", ROW)
+                client(*pair, "secret-0123456789").run("m", ROW)
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,4 @@ def test_mutual_tls_with_a_token(tmp_path, model, connect):
 def test_a_mistake_is_raised_at_once(options, words):
     with pytest.raises(ValueError, match=words) as raised:
         Client(**{"address": "unix:unused", **options})
-    assert "secret" not in str(raised.value)
+    assert "secret-0123456789" not in str(raised.value)

@@ -41,13 +41,9 @@ class Connection:
         key: Path | None,
         token_file: Path | None,
     ) -> Self:
-        tokens = read_tokens(token_file) if token_file else []
-        if token_file and not tokens:
-            raise UserError(f"{token_file}: has no token")
+        token = read_tokens(token_file).found[0] if token_file else None
         tls = Tls(ca=ca, cert=cert, key=key, server_name=server_name)
-        return cls(
-            address, retries, tls if use_tls or tls != Tls() else None, next(iter(tokens), None)
-        )
+        return cls(address, retries, tls if use_tls or tls != Tls() else None, token)
 
     def open(self, kind: type[AnyClient]) -> AnyClient:
         matches = [_ADDRESS.fullmatch(each.strip()) for each in self.address.split(",")]

@@ -270,16 +270,17 @@ class FastLane:
 
     def _stream_acceptor(self, method: str, handler: StreamHandler) -> Callable[[], None]:
         def begin(event: Any) -> None:
-            if refusal := self._admission.open_stream():
+            stream = _LaneStream(event.call, self._deadline(event), forget)
+            metadata = event.invocation_metadata
+            if refusal := self._admission.open_stream(stream, method, metadata, stream.finish):
                 _refuse(event.call, refusal)
                 return
-            stream = _LaneStream(event.call, self._deadline(event), forget)
             self._streams.add(stream)
             stream.open(handler)
 
         def forget(stream: _LaneStream) -> None:
             self._streams.discard(stream)
-            self._admission.close_stream()
+            self._admission.close_stream(stream)
 
         return self._acceptor(method, begin)
 
@@ -368,7 +369,7 @@ class _LaneStream(Stream):
         payload = event.batch_operations[0].message()
         if payload is None:
             self._tell(lambda listener: listener.on_end())
-        else:
+        elif not self._finished:
             self._tell(lambda listener: listener.on_message(payload))
 
     def _on_written(self, event: Any) -> None:

@@ -51,8 +51,9 @@ class GrpcPort:
         if listening.grpc_port:
             # grpcio does not say why it cannot bind, so an ordinary socket tries first.
             listen(host, port, "--port").close()
-        admission = Admission(settings, guard, partial(turned_away, "streams"))
-        self._interceptor = AdmissionInterceptor(admission)
+        self.admission = admission = Admission(settings, guard, partial(turned_away, "streams"))
+        self._handlers = OrdinaryHandlers(endpoints, after_turn)
+        self._interceptor = AdmissionInterceptor(admission, self._handlers.end_stream)
         threads = _MAX_HANDLER_THREADS + settings.max_open_streams
         self._threads = ThreadPoolExecutor(threads, "carpool-grpc")
         options = list({**_options(settings), **listening.grpc_options}.items())
@@ -69,7 +70,6 @@ class GrpcPort:
                 "several times slower; grpcio 1.86 has them",
                 grpc.__version__,
             )
-        self._handlers = OrdinaryHandlers(endpoints, after_turn)
         self._server.add_generic_rpc_handlers([self._handlers])
         self.health = Health(endpoints.services, is_ready)
         add_standard_services(self._server, endpoints.services, self.health)

@@ -33,7 +33,7 @@ _STATUS_CODES = {status.value[0]: status for status in grpc.StatusCode}
 class OrdinaryHandlers(grpc.GenericRpcHandler):
     def __init__(self, endpoints: Endpoints, after_turn: Callable[[], None]) -> None:
         self._after_turn = after_turn
-        self._streams: set[_ThreadStream] = set()
+        self._streams: dict[grpc.ServicerContext, _ThreadStream] = {}
         unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         self._methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             **{path: unary(partial(_cold, h)) for path, h in endpoints.cold.items()},
@@ -47,8 +47,14 @@ class OrdinaryHandlers(grpc.GenericRpcHandler):
         return self._methods.get(handler_call_details.method)
 
     def drain_streams(self) -> None:
-        for stream in self._streams.copy():
+        for stream in self._streams.copy().values():
             stream.tell(lambda listener: listener.on_drain())
+
+    def end_stream(self, context: grpc.ServicerContext, error: SessionError) -> None:
+        if stream := self._streams.get(context):
+            stream.finish(error)
+        else:
+            context.cancel()  # Such as reflection's. Only its own thread could give another status.
 
     def _hot(self, handler: UnaryHandler, payload: bytes, context: grpc.ServicerContext) -> bytes:
         call = _ThreadCall(_deadline(context))
@@ -72,7 +78,7 @@ class OrdinaryHandlers(grpc.GenericRpcHandler):
             stream.listener = handler(stream)
         except Exception as error:
             abort(context, for_the_caller(error))
-        self._streams.add(stream)
+        self._streams[context] = stream
         if not context.add_callback(stream.finish):
             stream.finish()
         threading.Thread(target=stream.pump, args=(messages,), daemon=True).start()
@@ -83,7 +89,7 @@ class OrdinaryHandlers(grpc.GenericRpcHandler):
             if outgoing is not None:
                 abort(context, outgoing)
         finally:
-            self._streams.discard(stream)
+            del self._streams[context]
             stream.close()
 
 
@@ -106,6 +112,7 @@ class _ThreadStream(Stream):
         self.outgoing: SimpleQueue[bytes | SessionError | None] = SimpleQueue()
         self._after_turn = after_turn
         self._may_read: SimpleQueue[bool] = SimpleQueue()
+        self._finished = False
 
     def read(self) -> None:
         self._may_read.put(True)
@@ -114,12 +121,15 @@ class _ThreadStream(Stream):
         self.outgoing.put(payload)
 
     def finish(self, error: SessionError | None = None) -> None:
+        self._finished = True
         self.outgoing.put(error)
 
     def pump(self, messages: Iterator[bytes]) -> None:
         """Reads on a thread of its own, since the handler's thread is busy writing."""
         try:
             for payload in messages:
+                if self._finished:
+                    return
                 self.tell(partial(_deliver, payload))
                 if not self._may_read.get():
                     return

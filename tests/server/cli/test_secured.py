@@ -12,7 +12,7 @@ def test_mutual_tls_and_a_token_from_end_to_end(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     authority = Authority(tmp_path)
     authority.issue("server"), authority.issue("client")
-    (tmp_path / "tokens").write_bytes("\ufeffsecret\r\n".encode())
+    (tmp_path / "tokens").write_bytes("\ufeffTokens\r\nsecret-0123456789\r\n".encode())
     (tmp_path / "in.jsonl").write_text('{"x": [2]}')
     serve = "--tls-cert=server.crt --tls-key=server.key --tls-client-ca=authority.crt"
     serve += " --tokens-file=tokens --port=0 --http-port=0"

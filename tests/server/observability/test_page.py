@@ -80,8 +80,8 @@ def test_it_shows_a_model_and_follows_it_until_the_server_goes(tmp_path, visit):
 
 
 def test_it_asks_for_a_token_and_keeps_it_while_it_is_good(tmp_path, visit, monkeypatch):
-    monkeypatch.setattr(access, "_REREAD_SECONDS", 0.01)
-    (tokens := tmp_path / "tokens").write_text("open+sesame=")
+    monkeypatch.setattr(access, "REREAD_SECONDS", 0.01)
+    (tokens := tmp_path / "tokens").write_text("open+sesame+0123=")
 
     def give(token):
         expect(health).to_have_text("Needs a token")
@@ -95,13 +95,13 @@ def test_it_asks_for_a_token_and_keeps_it_while_it_is_good(tmp_path, visit, monk
         health, field = page.get_by_role("status"), page.get_by_label("needs a token")
         give("wrong")
         expect(page.get_by_role("alert")).to_be_visible()
-        give(" open+sesame= ")
+        give(" open+sesame+0123= ")
         expect(page.locator(".tensors")).to_be_visible()
         assert "sesame" not in page.url + page.content()
         page.reload()
         expect(health).to_have_text("Ready")
-        tokens.write_text("rotated")
-        give("rotated")
+        tokens.write_text("rotated-0123456789")
+        give("rotated-0123456789")
         expect(health).to_have_text("Ready")
         page.get_by_text("Forget the token").click()
         expect(health).to_have_text("Needs a token")

@@ -3,28 +3,24 @@
 import contextlib
 import http.client
 import logging
+import queue
 import re
 import socket
-import time
-from types import SimpleNamespace
 
 import grpc
-import pytest
 from grpc import StatusCode
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from carpool_protos.credentials import CredentialsError
 from carpool_server import access
-from carpool_server.access import TokenFile
 from carpool_server.protocols.kserve.messages import message
-from carpool_server.settings import writers
 from carpool_server.transports.calls import Endpoints
 from support.scripted import eventually, refusal, request, scripted_server
 from support.servers import metric
 
-CALLER, MANAGER = "caller-secret", "manager-secret"
+CALLER, MANAGER = "caller-secret-4f1c", "manager-secret-9b2e"
+OTHER = "another-secret-77d0"
 KSERVE = "/inference.GRPCInferenceService/"
 OPEN = {
     "/grpc.health.v1.Health/Check",
@@ -45,7 +41,7 @@ MANAGEMENT = {
 
 @contextlib.contextmanager
 def guarded(folder, keys=("tokens_file", "management_tokens_file"), **options):
-    (folder / "tokens_file").write_text(f"another\n{CALLER}\n")
+    (folder / "tokens_file").write_text(f"Tokens\n{OTHER}\n{CALLER}\n")
     (folder / "management_tokens_file").write_text(MANAGER)
     auth = {key: folder / key for key in keys}
     with scripted_server(folder, auth=auth, model_management=True, **options) as scripted:
@@ -109,7 +105,7 @@ def refusals(scripted, authorization):
 def test_only_health_answers_without_a_token_and_only_managers_manage(tmp_path, lane, caplog):
     caplog.set_level(logging.DEBUG)
     with guarded(tmp_path, lane=lane) as scripted:
-        for wrong in ("", CALLER, f"Bearer {CALLER[:-1]}", "Bearer "):
+        for wrong in ("", "Bearer Tokens", CALLER, f"Bearer {CALLER[:-1]}", "Bearer "):
             found = refusals(scripted, wrong.strip())
             assert {name for name, status in found.items() if status != 401} == OPEN
             assert {found[name] for name in OPEN} == {None}
@@ -171,62 +167,35 @@ def test_http_details(tmp_path, caplog):
     assert "secret" not in caplog.text
 
 
-def test_a_running_server_follows_the_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(access, "_REREAD_SECONDS", 0.01)
+def test_a_running_server_follows_the_file_and_never_opens_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "REREAD_SECONDS", 0.01)
     with guarded(tmp_path) as scripted:
-        (tmp_path / "tokens_file").write_text("fresh")
-        eventually(lambda: ask_http(scripted, "GET", "/v2", "Bearer fresh").status == 200)
+        (tmp_path / "tokens_file").unlink()
+        eventually(lambda: ask_http(scripted, "GET", "/v2", f"Bearer {CALLER}").status == 401)
+        assert {name for name, status in refusals(scripted, "").items() if not status} == OPEN
+        (tmp_path / "tokens_file").write_text(OTHER)
+        eventually(lambda: ask_http(scripted, "GET", "/v2", f"Bearer {OTHER}").status == 200)
         assert ask_grpc(scripted, "/carpool.v1.Inference/Run", f"Bearer {CALLER}") == 401
 
 
-def test_a_broken_file_changes_nothing_and_an_emptied_one_revokes(tmp_path, caplog):
-    file = tmp_path / "tokens"
-    file.write_text("old")
-    tokens = TokenFile(file)
-    file.write_text("two secret words")
-    tokens.reread()
-    tokens.reread()
-    assert ("old" in tokens, len(caplog.records), "secret" in caplog.text) == (True, 1, False)
-    file.write_text("")
-    tokens.reread()
-    assert "old" not in tokens
+def test_every_stream_ends_with_its_token_and_no_other_does(tmp_path, lane, monkeypatch):
+    monkeypatch.setattr(access, "REREAD_SECONDS", 0.01)
+    reflection = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+    with guarded(tmp_path, lane=lane) as scripted, contextlib.ExitStack() as stack:
 
+        def open_stream(path, token):
+            outbox, metadata = queue.SimpleQueue(), [("authorization", f"Bearer {token}")]
+            stack.callback(outbox.put, None)
+            method = scripted.channel.stream_stream(path)
+            return outbox, method(iter(outbox.get, None), timeout=60, metadata=metadata)
 
-def test_a_file_caught_in_the_middle_of_a_save_revokes_nothing(tmp_path, monkeypatch):
-    file = tmp_path / "tokens"
-    file.write_text("old")
-    tokens = TokenFile(file)
-    file.write_text("")
-    saving = SimpleNamespace(sleep=lambda _: file.write_text("old\nnew"), time=time.time)
-    monkeypatch.setattr(writers, "time", saving)
-    monkeypatch.setattr(writers, "EMPTY_SECONDS", 3600)
-    tokens.reread()
-    assert ("old" in tokens, "new" in tokens) == (True, True)
-
-
-@pytest.mark.parametrize(
-    "content", ["a\nb=", "\ufeffa\r\nb=\r\n", "a\rb=\r", "# For the shop\n\n a\t\nb=\u00a0\n\n"]
-)
-def test_files_as_people_save_them(tmp_path, content):
-    (tmp_path / "tokens").write_bytes(content.encode())
-    tokens = TokenFile(tmp_path / "tokens")
-    assert [t for t in ("a", "b=", "b", "", "#", "# For the shop") if t in tokens] == ["a", "b="]
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"\n# none\n", "has no tokens"),
-        (b"a\nBearer secret", "line 2: expected a token .* with no spaces"),
-        ("secret".encode("utf-16"), "is not UTF-8"),
-        (b"a\n" * 2**20, "larger than 1 MiB"),
-        (None, "cannot be read: No such file"),
-    ],
-    ids=range(5),
-)
-def test_a_bad_file_is_named_and_not_quoted(tmp_path, content, words):
-    if content:
-        (tmp_path / "tokens").write_bytes(content)
-    with pytest.raises(CredentialsError, match=f"tokens.*{words}") as raised:
-        TokenFile(tmp_path / "tokens")
-    assert "secret" not in str(raised.value)
+        paths = [*Endpoints.union(scripted.server.endpoints()).streams, reflection]
+        assert len(paths) >= 3
+        revoked, kept = ([open_stream(p, token) for p in paths] for token in (CALLER, OTHER))
+        eventually(lambda: len(scripted.server._grpc.admission._streams) == 2 * len(paths))
+        (tmp_path / "tokens_file").write_text(OTHER)
+        codes = [call.code().name for _, call in revoked]
+        assert codes == ["UNAUTHENTICATED"] * (len(paths) - 1) + ["CANCELLED"]
+        for outbox, call in kept:
+            outbox.put(None)
+            assert (list(call), call.code()) == ([], StatusCode.OK)

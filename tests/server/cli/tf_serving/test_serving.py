@@ -287,12 +287,15 @@ def test_a_key_that_is_not_the_certificates(tmp_path, half):
 
 
 def test_carpools_settings_hold_also_after_a_reload(tmp_path, half):
-    (tmp_path / "tokens").write_text("secret")
+    (tmp_path / "tokens").write_text("secret-0123456789")
     (config := tmp_path / "server.toml").write_text(
         'auth.management_tokens_file = "tokens"\nauth.tokens_file = "tokens"\n'
         'models.default.batching.mode = "auto"\nmodels.later.batching.mode = "auto"'
     )
-    token, request = [("authorization", "Bearer secret")], predict_request("default", x=X)
+    token, request = (
+        [("authorization", "Bearer secret-0123456789")],
+        predict_request("default", x=X),
+    )
     reload = pb.ReloadConfigRequest(config=model_config(later=tmp_path / "half"))
     with model_server(half, config=config, reload_roots=str(tmp_path)) as s, stub_for(s) as stub:
         assert refusal(stub.Predict, request)[0].name == "UNAUTHENTICATED"
