@@ -1,6 +1,7 @@
 """The `carpool` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -12,6 +13,7 @@ from carpool_server.cli.run import run
 from carpool_server.cli.serve import serve
 from carpool_server.cli.terminal import say
 from carpool_server.cli.tf_serving import PASS_FLAGS_THROUGH, tf_serving
+from carpool_server.observability.relay import relay_output
 
 app = typer.Typer(
     cls=OneLineErrors,
@@ -68,4 +70,7 @@ app.command(context_settings=PASS_FLAGS_THROUGH)(tf_serving)
 
 
 def main() -> None:
+    # Here, and not in the commands, which a program may call in a process of its own.
+    if sys.argv[1:2] in (["serve"], ["tf-serving"]):
+        relay_output()
     app(prog_name="carpool")

@@ -6,22 +6,27 @@ import logging
 import os
 import signal
 import sys
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from carpool_server.cli.banner import banner
 from carpool_server.models.lifecycle.memory import share_heaps
 from carpool_server.observability.logs import configure_logging
+from carpool_server.observability.relay import flush_output, relay_in_format
 from carpool_server.server import Server
+from carpool_server.transports.descriptors import raise_descriptor_limit
 
 logger = logging.getLogger(__name__)
 
 # At Python's default, the objects of the requests in flight are enough to start a collection.
 _ALLOCATIONS_PER_COLLECTION = 20_000
+_SIGNAL_CHECK_SECONDS = 0.25
 
 
 def run_until_signalled(server: Server) -> None:
     """The first SIGINT or SIGTERM drains the server. A second one exits at once."""
     configure_logging(server.settings.log_format, server.settings.log_level)
+    relay_in_format(server.settings.log_format)
+    raise_descriptor_limit()
     # Unlike an event, this queue may be used from a signal handler.
     happenings: SimpleQueue[str] = SimpleQueue()
 
@@ -43,16 +48,23 @@ def run_until_signalled(server: Server) -> None:
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
     server.start()
-    if happenings.get() == "started":
+    if _next(happenings) == "started":
         print(banner(server), flush=True)
-        while happenings.get() != "stop":
+        while _next(happenings) != "stop":
             pass
     logger.info("Draining; a second signal exits at once")
     drained = server.stop()
     if not drained or server.manager.is_loading:
-        sys.stdout.flush()
+        flush_output()
         # The interpreter would wait for, or crash under, the model's thread.
         os._exit(0 if drained else 1)
+
+
+def _next(happenings: SimpleQueue[str]) -> str:
+    """A signal may land on another thread, and its handler then runs only once this one wakes."""
+    while True:
+        with contextlib.suppress(Empty):
+            return happenings.get(timeout=_SIGNAL_CHECK_SECONDS)
 
 
 def _take_turns_on_the_cores() -> None:

@@ -6,21 +6,28 @@ passes, and not at each call: only the formatter can begin a line with anything 
 
 import json
 import logging
+import re
 import sys
 import threading
 from datetime import UTC, datetime
+from typing import TextIO
+
+from carpool_server.observability.repeats import PERIOD_SECONDS, Repeats, left_out
 
 # What a record may carry in `extra`.
 _FIELDS = ("model", "version", "api", "status", "request_id")
 _MARGIN = "  | "
 _MAX_CHARACTERS = 8000
+# A message that begins with its model or file. A hundred models that load are not repeats.
+_SUBJECT = re.compile(r"Model %s( version %d)?|%s(?=:)")
+_MOST_KINDS = 10_000
 
 logger = logging.getLogger(__name__)
 
 
 def configure_logging(log_format: str, level: str) -> None:
     """For a process that is ours. Libraries are heard from at warnings and above."""
-    handler = logging.StreamHandler()
+    handler = BoundedHandler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else PlainFormatter())
     number = logging.getLevelNamesMapping()[level.upper()]
     logging.basicConfig(handlers=[handler], level=max(number, logging.WARNING), force=True)
@@ -37,6 +44,42 @@ def as_one_entry(text: str) -> str:
     return f"\n{_MARGIN}".join(
         line if line.isprintable() else "".join(map(_visible, line)) for line in text.split("\n")
     )
+
+
+class BoundedHandler(logging.StreamHandler[TextIO]):
+    """Leaves out repeats, which are records from one line of code. It lets debugging through."""
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        super().__init__(stream)
+        self._repeats = Repeats[tuple[str, int, str]]()  # The handler's lock guards it.
+        self._has_closed = threading.Event()
+        threading.Thread(target=self._keep_time, name="carpool-log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        subject = _subject(record) if len(self._repeats) < _MOST_KINDS else ""
+        kind = record.pathname, record.lineno, subject
+        # Not the record itself, whose traceback would keep a request alive.
+        gist = record.name, record.levelno, _message(record)
+        if record.levelno <= logging.DEBUG or self._repeats.admits(kind, gist):
+            super().emit(record)
+
+    def end_period(self) -> None:
+        self.acquire()
+        try:
+            for count, (name, level, last) in self._repeats.end_period():
+                text = left_out(count, last)
+                super().emit(logging.LogRecord(name, level, __file__, 0, text, None, None))
+        finally:
+            self.release()
+
+    def close(self) -> None:
+        self._has_closed.set()
+        self.end_period()
+        super().close()
+
+    def _keep_time(self) -> None:
+        while not self._has_closed.wait(PERIOD_SECONDS):
+            self.end_period()
 
 
 class PlainFormatter(logging.Formatter):
@@ -58,6 +101,13 @@ class JsonFormatter(logging.Formatter):
         if traceback := _traceback(self, record):
             entry["exception"] = traceback
         return json.dumps(entry, default=repr)  # In ASCII, so no reader finds a line break in it.
+
+
+def _subject(record: logging.LogRecord) -> str:
+    start = _SUBJECT.match(record.msg) if isinstance(record.msg, str) else None
+    if start and isinstance(record.args, tuple) and record.name.startswith("carpool_"):
+        return str(record.args[: start[0].count("%")])
+    return ""
 
 
 def _time(record: logging.LogRecord) -> str:

@@ -12,6 +12,7 @@ from carpool_server.settings import ServerSettings
 from carpool_server.transports import fast_lane
 from carpool_server.transports.admission import Admission, AdmissionInterceptor
 from carpool_server.transports.calls import Endpoints, Guard
+from carpool_server.transports.descriptors import descriptors_for_a_port
 from carpool_server.transports.detour import Detour
 from carpool_server.transports.errors import ListenError
 from carpool_server.transports.grpc_standard import Health, add_standard_services
@@ -129,12 +130,13 @@ class GrpcPort:
 
 
 def _options(settings: ServerSettings) -> dict[str, int]:
+    connections = min(settings.max_connections, descriptors_for_a_port())
     options = {
         # Or a second server would silently share the port.
         "grpc.so_reuseport": 0,
         # It counts every call, for a service that is not offered.
         "grpc.enable_channelz": 0,
-        "grpc.max_allowed_incoming_connections": settings.max_connections,
+        "grpc.max_allowed_incoming_connections": connections,
         # It bounds a compressed message too, while it is being inflated.
         "grpc.max_receive_message_length": settings.max_request_bytes,
         "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,

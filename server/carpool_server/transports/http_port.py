@@ -7,7 +7,6 @@ import ssl
 import threading
 from collections.abc import Coroutine
 from typing import Any
-from weakref import WeakSet
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -15,36 +14,14 @@ from aiohttp.http import HttpProcessingError
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints, Guard
 from carpool_server.transports.http_bodies import BODIES, Bodies
+from carpool_server.transports.http_drain import Drain
 from carpool_server.transports.http_guard import demand_certificate, demand_token
+from carpool_server.transports.http_listener import CappedListener
 from carpool_server.transports.ports import listen
 
 logger = logging.getLogger(__name__)
 # aiohttp logs a malformed request with the line at fault, which may be the one with a token.
 logger.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
-
-
-class _CappedListener(socket.socket):
-    """Counts connections from `accept`, since aiohttp hears of none until TLS has shaken hands."""
-
-    def __init__(self, listener: socket.socket, most: int) -> None:
-        super().__init__(fileno=listener.detach())
-        self._most = most
-        self._accepted: WeakSet[socket.socket] = WeakSet()  # Some may have closed.
-        self._refused = 0
-
-    def accept(self) -> tuple[socket.socket, Any]:
-        connection, peer = super().accept()
-        if len(self._accepted) >= self._most:
-            self._accepted = WeakSet(each for each in self._accepted if each.fileno() >= 0)
-        if len(self._accepted) >= self._most:
-            connection.close()
-            self._refused += 1
-            if self._refused.bit_count() == 1:
-                message = "The HTTP port has its max_connections of %d; %d refused so far"
-                logger.warning(message, self._most, self._refused)
-            raise ConnectionAbortedError  # asyncio takes it for a client that has left.
-        self._accepted.add(connection)
-        return connection, peer
 
 
 class HttpPort:
@@ -58,7 +35,7 @@ class HttpPort:
         flag: str,
     ) -> None:
         listener = listen(settings.host, settings.http_port, flag)
-        self._socket = _CappedListener(listener, settings.max_connections)
+        self._socket = CappedListener(listener, settings.max_connections, settings.idle_timeout_s)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # Connections inherit it. It ends one whose client has stopped reading its reply.
             patience_ms = round(settings.read_timeout_s * 1e3)
@@ -68,6 +45,8 @@ class HttpPort:
         application = web.Application(client_max_size=settings.max_request_bytes)
         application[BODIES] = Bodies(settings)
         application.add_routes(endpoints.http)
+        self._drain, self._grace_seconds = Drain(self._socket, tls), settings.shutdown_grace_s
+        application.on_response_prepare.append(self._drain.on_response_prepare)
         if settings.tls.client_ca:
             application.middlewares.append(demand_certificate(endpoints.probes))
         if guard:
@@ -77,7 +56,7 @@ class HttpPort:
             access_log=None,
             logger=logger,
             handler_cancellation=True,
-            shutdown_timeout=settings.shutdown_grace_s,
+            shutdown_timeout=0.1,  # The drain has had the grace by then.
             keepalive_timeout=settings.idle_timeout_s,  # It runs until the headers are complete.
             auto_decompress=False,  # It would inflate on the event loop, even a refused body.
         )
@@ -90,12 +69,14 @@ class HttpPort:
         )
         self._thread.start()
         self._wait_for(self._runner.setup())
-        site = web.SockSite(self._runner, self._socket, backlog=1024, ssl_context=self._tls)
-        self._wait_for(site.start())
+        self._socket.server = self._runner.server
+        self._site = web.SockSite(self._runner, self._socket, backlog=1024, ssl_context=self._tls)
+        self._wait_for(self._site.start())
 
     def stop(self) -> None:
-        """Takes no new requests, and waits for those in progress, up to the grace."""
-        if self._thread is not None:
+        """Takes no new connections, and waits for requests in progress, up to the grace."""
+        if self._thread is not None and (server := self._runner.server):
+            self._wait_for(self._drain.run(server, self._site, self._grace_seconds))
             self._wait_for(self._runner.cleanup())
             self._wait_for(self._loop.shutdown_default_executor())
             self._loop.call_soon_threadsafe(self._loop.stop)

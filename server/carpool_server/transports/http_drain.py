@@ -1,0 +1,70 @@
+"""Closes the HTTP port so that each request gets a response.
+
+aiohttp would close a connection between two requests, with the next perhaps on its way, and would
+stop reading a body that is still arriving. So connections stay open here until a response has told
+their caller to close, or until they have had time to send one more request.
+"""
+
+import asyncio
+import contextlib
+import json
+import ssl
+
+from aiohttp import hdrs, web
+
+from carpool_server.transports.errors import SHUTTING_DOWN
+from carpool_server.transports.http_listener import CappedListener, is_busy
+
+_LINGER_SECONDS = 1.0
+_LOOK_AGAIN_SECONDS = 0.005
+_BODY = json.dumps({"error": SHUTTING_DOWN.message}).encode()
+_TOO_LATE = (
+    b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
+    b"Connection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(_BODY), _BODY)
+)
+
+
+class Drain:
+    """The event loop's thread owns it."""
+
+    def __init__(self, listener: CappedListener, tls: ssl.SSLContext | None) -> None:
+        self._listener = listener
+        self._tls = tls
+        self._has_begun = False
+
+    async def on_response_prepare(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._has_begun:
+            response.force_close()
+            response.headers[hdrs.CONNECTION] = "close"
+
+    async def run(self, server: web.Server, site: web.BaseSite, grace_seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        joining = await self._stop_listening(server, site)
+        # Only now, or a caller that connects anew would meet the port as it closes.
+        self._has_begun = True
+        while (waited := loop.time() - began) < grace_seconds and self._listener.has_connections():
+            if waited > _LINGER_SECONDS and not any(map(is_busy, server.connections)):
+                break
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+        for task in joining:
+            task.cancel()
+        await asyncio.gather(*joining, return_exceptions=True)
+        for connection in server.connections:
+            if connection.transport and connection._current_request is not None:
+                connection.transport.write(_TOO_LATE)
+            connection.force_close()
+
+    async def _stop_listening(
+        self, server: web.Server, site: web.BaseSite
+    ) -> list[asyncio.Task[object]]:
+        """Takes in the connections that wait to be accepted, which closing would reset."""
+        loop, waiting = asyncio.get_running_loop(), []
+        loop.remove_reader(self._listener)
+        await asyncio.sleep(0)  # asyncio drops those it has just accepted, if the site has stopped.
+        with contextlib.suppress(OSError):
+            while True:
+                waiting.append(self._listener.accept()[0])
+        await site.stop()
+        joining = (loop.connect_accepted_socket(server, each, ssl=self._tls) for each in waiting)
+        return [loop.create_task(each) for each in joining]
