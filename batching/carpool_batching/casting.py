@@ -44,8 +44,8 @@ def means_the_same(given: np.dtype[Any], dtype: str) -> bool:
     and says nothing of what was meant.
     """
     kinds = {given.kind, NUMPY_DTYPES[dtype].kind}
-    is_vague = given.kind == "O" or (given.kind, given.itemsize) == ("f", 8)
-    return is_vague or any(kinds <= set(alike) for alike in ("biu", "fV", "c", "OSTU"))
+    is_alike = any(kinds <= set(family) for family in ("biu", "fV", "OSTU"))
+    return is_alike or given.name in (dtype, "float64", "object")
 
 
 def _numbers_in(name: str, array: Array, dtype: str) -> Array:

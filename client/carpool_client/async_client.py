@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import grpc
 
+from carpool_client import forking
 from carpool_client.async_mapping import AsyncMap, Sender
 from carpool_client.channel import Channels, Tls
 from carpool_client.errors import error_of
@@ -30,7 +31,10 @@ class AsyncClient:
         token: str | None = None,
         retries: int = DEFAULT_RETRIES,
     ) -> None:
+        if forking.forked_with_asyncio:
+            raise forking.refusal()
         self._channels = Channels(grpc.aio, address, tls, token)
+        forking.async_clients.add(self._channels)
         self._replicas = Replicas(len(self._channels.all), retries)
         self._methods = Methods(self._replicas)
 
@@ -86,6 +90,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         self._replicas.closed = True
+        if forking.forked_with_asyncio:
+            return
         for channel in self._channels.all:
             await channel.close()
 
@@ -96,6 +102,8 @@ class AsyncClient:
         await self.close()
 
     async def _do(self, steps: Steps[T]) -> T:
+        if forking.forked_with_asyncio:
+            raise forking.refusal()
         try:
             step = next(steps)
             while True:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import grpc
 
 from carpool_batching import AsyncParallelMap
+from carpool_client import forking
 from carpool_client.channel import Channels
 from carpool_client.errors import CarpoolError, Unavailable, error_for, error_of
 from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
@@ -155,6 +156,8 @@ class Sender:
 class AsyncMap(AsyncParallelMap[Outputs]):
     """The iterator that `AsyncClient.map` returns."""
 
+    _has_refused = False
+
     def __init__(
         self,
         sender: Sender,
@@ -172,6 +175,11 @@ class AsyncMap(AsyncParallelMap[Outputs]):
         super().__init__(start, elements, num_parallel_calls, ordered=ordered, init=sender.prepare)
 
     async def __anext__(self) -> Outputs:
+        if forking.forked_with_asyncio:
+            if self._has_refused:  # Or a loop that goes on after each error would never end.
+                raise StopAsyncIteration
+            self._has_refused = True
+            raise forking.refusal()
         try:
             return await super().__anext__()
         except StopAsyncIteration:
@@ -181,11 +189,15 @@ class AsyncMap(AsyncParallelMap[Outputs]):
             del self  # An error's traceback must not keep a dropped map open.
 
     async def aclose(self) -> None:
+        if forking.forked_with_asyncio:
+            return
         await super().aclose()
         if tasks := self._sender.cancel():
             await asyncio.wait(tasks)
 
     def __del__(self) -> None:
+        if forking.forked_with_asyncio:
+            return
         super().__del__()
         if loop := self._sender.loop:
             with contextlib.suppress(RuntimeError):  # The loop is closed, and the streams with it.

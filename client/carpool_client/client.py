@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import grpc
 
+from carpool_client import forking
 from carpool_client.channel import Channels, Tls
 from carpool_client.errors import error_of
 from carpool_client.mapping import Map
@@ -34,6 +35,8 @@ class Client:
         token: str | None = None,
         retries: int = DEFAULT_RETRIES,
     ) -> None:
+        if forking.forked_while_busy:
+            raise forking.refusal()
         self._channels = Channels(grpc, address, tls, token)
         self._replicas = Replicas(len(self._channels.all), retries)
         self._methods = Methods(self._replicas)
@@ -99,6 +102,8 @@ class Client:
 
     def close(self) -> None:
         self._replicas.closed = True
+        if forking.forked_while_busy:
+            return
         for channel in self._channels.all:
             channel.close()
 
@@ -109,6 +114,9 @@ class Client:
         self.close()
 
     def _do(self, steps: Steps[T]) -> T:
+        if forking.forked_while_busy:
+            raise forking.refusal()
+        forking.busy.add(steps)
         try:
             step = next(steps)
             while True:
@@ -127,3 +135,5 @@ class Client:
         except StopIteration as stop:
             result: T = stop.value
             return result
+        finally:
+            forking.busy.discard(steps)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from carpool_batching import ParallelMap
+from carpool_client import forking
 from carpool_client.background import Background
 from carpool_client.channel import Channels
 from carpool_client.errors import Unavailable, error_of
@@ -184,8 +185,14 @@ class Map(ParallelMap[Outputs]):
         self._sender = _Sender(channels, replicas, plan)
         check_many(inputs)
         super().__init__(self._sender.submit, inputs, num_parallel_calls, ordered=ordered)
+        forking.busy.add(self._sender)
 
     def __next__(self) -> Outputs:
+        if forking.forked_while_busy:
+            if self._sender not in forking.busy:
+                raise StopIteration
+            self.close()  # Or a loop that goes on after each error would never end.
+            raise forking.refusal()
         try:
             return super().__next__()
         except StopIteration:
@@ -195,5 +202,7 @@ class Map(ParallelMap[Outputs]):
             del self  # An error's traceback must not keep a dropped map open.
 
     def close(self) -> None:
-        super().close()
-        self._sender.close()
+        if not forking.forked_while_busy:
+            super().close()
+            self._sender.close()
+        forking.busy.discard(self._sender)
