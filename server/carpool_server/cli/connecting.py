@@ -63,6 +63,11 @@ class Target:
     spec: SessionSpec
     """With only the outputs that are asked for."""
     mode: str
+    number: int
+    """What `version` stood for when the model was described."""
+
+    def pinned(self) -> Self:
+        return replace(self, version=str(self.number))
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -91,7 +96,7 @@ def find_target(
     except InvalidInput as error:
         raise UserError(f"--fetch: {error}") from None
     spec = SessionSpec(found.inputs, {output: found.outputs[output] for output in outputs})
-    return Target(connection, model, version, name, spec, found.batching_mode)
+    return Target(connection, model, version, name, spec, found.batching_mode, info.version)
 
 
 def _describe(connection: Connection, model: str, version: str | None) -> ModelInfo:

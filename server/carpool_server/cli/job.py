@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, islice
@@ -16,9 +16,10 @@ from carpool_server.cli.connecting import Target
 from carpool_server.cli.errors import UserError
 from carpool_server.cli.files.reading import open_rows, place
 from carpool_server.cli.files.writing import Writer, open_writer
+from carpool_server.cli.revisions import any_changed, revisions
 from carpool_server.cli.sending import Outcome, send_rows
 from carpool_server.cli.terminal import counted, figure, plain
-from carpool_server.feeds.form import RowForm
+from carpool_server.feeds.form import JobForm, RowForm
 
 MOST_FAILURES_SHOWN = 10
 HOPELESS_AFTER = 1000
@@ -32,6 +33,7 @@ class Job:
     source: Path
     output: Path
     whole_requests: bool
+    ignored: Sequence[str]
     in_flight: int
     timeout: float | None
     rows: int = 0
@@ -42,7 +44,13 @@ class Job:
     _shown: int = 0
 
     def run(self) -> None:
-        form, started = RowForm(self.target.spec, self.whole_requests, _note), time.monotonic()
+        target, started = self.target, time.monotonic()
+        if inputs := [name for name in self.ignored if name in RowForm(target.spec).required]:
+            raise UserError(f"--ignore names {inputs[0]!r}, which the model needs")
+        form = JobForm(
+            target.spec, self.whole_requests, ignored=self.ignored, signature=target.signature
+        )
+        before = revisions(target)
         with (
             open_rows(self.source, form) as rows,
             open_writer(self.output, self.target.spec.outputs) as writer,
@@ -60,6 +68,11 @@ class Job:
                     self._record(outcome, form, writer)
                     if self.rows == HOPELESS_AFTER and not self.versions:
                         break
+            if any_changed(before, revisions(target)):
+                raise UserError(
+                    f"model {target.model!r} was replaced during the job, so its answers may be of "
+                    "two models and nothing was written; run again"
+                )
             self._close_the_account()
         self.seconds = time.monotonic() - started
 
@@ -98,9 +111,6 @@ class Job:
         if not self.versions:
             which = f"the first {self.rows:,} rows" if self.rows == HOPELESS_AFTER else "every row"
             raise UserError(f"{which} of {self.source} failed; {_described(self.failures[0])}")
-        if len(self.versions) > 1:
-            versions = " and ".join(map(str, sorted(self.versions)))
-            _note(f"versions {versions} each gave some answers; --model-version picks one")
         if self.failures:
             numbers = _ranges(failure["row"] for failure in self.failures)
             _tell(
@@ -119,10 +129,6 @@ def _ranges(numbers: Iterable[int]) -> str:
     texts = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
     shown = ", ".join(islice(texts, _MOST_RANGES_SHOWN))
     return f"{shown}, ... (--json lists all)" if next(texts, None) else shown
-
-
-def _note(text: str) -> None:
-    _tell(f"note: {text}")
 
 
 def _tell(line: str) -> None:

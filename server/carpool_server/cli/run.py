@@ -26,6 +26,10 @@ def run(
     signature: options.Signature = None,
     fetches: options.Fetches = None,
     whole_requests: options.WholeRequests = False,
+    ignored: Annotated[
+        list[str] | None,
+        flag("--ignore", "NAME", "A column to leave out, such as an id. Repeat it for more."),
+    ] = None,
     num_parallel_calls: Annotated[
         int, flag("--num-parallel-calls", "N", "The most rows in flight.")
     ] = 128,
@@ -45,8 +49,8 @@ def run(
 ) -> None:
     """Send a file of rows through a served model.
 
-    The answers are in the order of the rows. Rows that fail are reported by number, and make the
-    exit code 1. The output is never left half-written.
+    The answers are in the order of the rows, and all from one version. Rows that fail are reported
+    by number, and make the exit code 1. The output is never left half-written.
 
     \b
     Examples:
@@ -66,7 +70,15 @@ def run(
             server, retries, tls, server_ca, server_name, client_cert, client_key, token_file
         )
         target = find_target(connection, model, model_version, signature, fetches)
-        job = Job(target, source, output, whole_requests, num_parallel_calls, timeout)
+        job = Job(
+            target.pinned(),
+            source,
+            output,
+            whole_requests,
+            ignored or (),
+            num_parallel_calls,
+            timeout,
+        )
         job.run()
     if as_json:
         say_json(job.as_json())

@@ -74,6 +74,12 @@ def _check_still_served(client: Client, target: Target) -> None:
 
 
 def _lost(target: Target, error: CarpoolError) -> UserError:
+    if isinstance(error, NotFound):
+        return UserError(
+            f"version {target.number} of model {target.model!r} went away during the job, so "
+            "nothing was written; run again, or have the model's [versions] keep it served "
+            f"({error.message})"
+        )
     return UserError(
         f"model {target.model!r} at {target.connection.address} stopped answering, so nothing was "
         f"written; run again once it is back ({error.message})"

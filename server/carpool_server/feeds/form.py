@@ -1,12 +1,13 @@
 """How one row of a file becomes a request, and how its answer becomes a row again."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from carpool_batching import InvalidInput, SessionSpec, Tensors, TensorSpec
+from carpool_batching.casting import means_the_same
 from carpool_batching.dtypes import Array
 from carpool_server.names import listed
 
@@ -26,15 +27,13 @@ class Rows(NamedTuple):
 class RowForm:
     """A row lacks the leading dimension of each tensor in which that is free, or is 1.
 
-    With `whole`, rows are requests and answers as they are. `note` hears of what is not an error.
-    With `only_inputs`, a column that is not an input is one.
+    With `whole`, rows are requests and answers as they are.
+    With `only_inputs`, a column that is not an input is an error.
     """
 
     spec: SessionSpec
     whole: bool = False
-    note: Callable[[str], object] = lambda _: None
     only_inputs: bool = False
-    _has_noted_columns: bool = field(default=False, init=False)
 
     @property
     def required(self) -> list[str]:
@@ -56,11 +55,13 @@ class RowForm:
             raise InvalidInput(
                 f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
             )
-        if others and not self._has_noted_columns:
-            self._has_noted_columns = True
-            inputs = listed(self.spec.inputs)
-            self.note(f"leaving out {listed(others)}, as the model's inputs are {inputs}")
         return [name for name in columns if name in self.spec.inputs]
+
+    def check_dtype(self, name: str, dtype: np.dtype[Any]) -> None:
+        """Of an array that can be cast. For a sample, that is enough."""
+
+    def check_beside_rows(self, members: Mapping[str, Any]) -> None:
+        """Of what else the body of a REST `predict` holds. A sample has no use for it."""
 
     def row_rank(self, name: str) -> int | None:
         tensor = self.spec.inputs[name]
@@ -98,6 +99,41 @@ class RowForm:
 
     def _lacks_a_dimension(self, tensor: TensorSpec) -> bool:
         return not self.whole and (_is_free(tensor) or (tensor.shape or ())[:1] == (1,))
+
+
+@dataclass(kw_only=True)
+class JobForm(RowForm):
+    """For rows whose answers are kept. It refuses what the client would, and guesses nothing."""
+
+    ignored: Collection[str]
+    signature: str
+
+    def inputs_among(self, columns: Collection[str]) -> list[str]:
+        inputs = super().inputs_among([name for name in columns if name not in self.ignored])
+        self._refuse_unknown([name for name in columns if name not in inputs])
+        return inputs
+
+    def check_dtype(self, name: str, dtype: np.dtype[Any]) -> None:
+        wanted = self.spec.inputs[name].dtype
+        if not means_the_same(dtype, wanted):
+            raise InvalidInput(
+                f"input {name!r} is {dtype.name}, expected {wanted}; if the values need no scaling "
+                f"or other step, save them with .astype({wanted!r})"
+            )
+
+    def check_beside_rows(self, members: Mapping[str, Any]) -> None:
+        if (named := members.get("signature_name") or self.signature) != self.signature:
+            raise InvalidInput(
+                f"it is for signature {named!r:.80}, not {self.signature!r}; give --signature"
+            )
+        self._refuse_unknown([name for name in members if name != "signature_name"])
+
+    def _refuse_unknown(self, names: Collection[str]) -> None:
+        if unknown := [name for name in names if name not in self.ignored]:
+            raise InvalidInput(
+                f"unknown input {unknown[0]!r:.80}; expected {listed(self.spec.inputs)}. Correct "
+                "the name, or leave the column out with --ignore"
+            )
 
 
 def _is_free(tensor: TensorSpec) -> bool:

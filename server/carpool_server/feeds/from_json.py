@@ -78,7 +78,8 @@ def _as_rows(content: Any, form: RowForm) -> list[Any]:
     """Takes a list of rows, an object of columns, one row, or the body of a REST `predict`."""
     for key in ("instances", "inputs"):
         if isinstance(content, dict) and key in content and key not in form.spec.inputs:
-            content = content[key]
+            beside, content = content, content.pop(key)
+            form.check_beside_rows(beside)
     if isinstance(content, list):
         return content
     if not isinstance(content, dict):

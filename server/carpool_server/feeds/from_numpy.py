@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from carpool_batching import InvalidInput, Tensors
 from carpool_batching.casting import cast
-from carpool_batching.dtypes import NUMPY_DTYPES, Array
+from carpool_batching.dtypes import Array
 from carpool_server.feeds.form import Row, RowForm, Rows
 
 MAX_PIECE_BYTES = 2**31
@@ -119,8 +119,7 @@ def _check_fit(name: str, column: _Column, form: RowForm) -> None:
             f"input {name!r} has shape {list(column.shape)}, expected {wanted.shape_text()}, "
             "with the rows first"
         ) from None
-    if column.dtype.kind in "iu" and NUMPY_DTYPES[wanted.dtype].kind == "f":
-        form.note(f"input {name!r} is {column.dtype}, and is sent as {wanted.dtype}, unscaled")
+    form.check_dtype(name, column.dtype)
 
 
 def _rows(columns: Mapping[str, _Column], form: RowForm) -> Iterator[Row]:

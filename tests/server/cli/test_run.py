@@ -7,6 +7,7 @@ import socket
 import numpy as np
 import pytest
 
+from carpool_client import Client, InvalidArgument
 from carpool_server.cli import job
 from carpool_server.feeds import from_json
 from support.command_line import carpool, mistake
@@ -50,7 +51,7 @@ def test_the_digits_example(server, digits, tmp_path):
 INPUTS = {
     "plain.npy": saved(np.save, X),
     "float64.NPY": saved(np.save, X.astype(np.float64)),
-    "integers.npy": saved(np.save, X.astype(np.int64)),
+    "float16.npy": saved(np.save, X.astype(np.float16)),
     "big_endian.npy": saved(np.save, X.astype(">f4")),
     "fortran.npy": saved(np.save, np.asfortranarray(X)),
     "named.npz": saved(np.savez_compressed, x=X),
@@ -59,7 +60,7 @@ INPUTS = {
     "values.json": "[[1, 2], [3, 4], [5, 6]]",
     "records.json": '\ufeff[{"x": [1, 2]},\r\n{"id": 7, "x": [3.0, 4e0]}, {"x": [[5, 6]]}]',
     "columns.json": '{"x": [[1, 2], [3, 4], [5, 6]]}',
-    "instances.json": '{"instances": [[1, 2], [3, 4], [5, 6]]}',
+    "instances.json": '{"signature_name": "serving_default", "instances": [[1,2], [3,4], [5,6]]}',
     "inputs.json": '{"inputs": {"x": [[1, 2], [3, 4], [5, 6]]}}',
     "windows.jsonl": '\ufeff{"x": [1, 2]}\r\n\r\n{"x": [3, 4]}\r\n{"x": [5, 6]}',
     "values.ndjson": "[1, 2]\n[3, 4]\n[5, 6]\n\n",
@@ -68,13 +69,22 @@ INPUTS = {
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_every_way_to_write_the_rows(run, tmp_path, name):
-    assert run("double", name, INPUTS[name]).exit_code == 0
+    flags = ["--ignore", "id", "--ignore", "names"]
+    assert run("double", name, INPUTS[name], "out.jsonl", *flags).exit_code == 0
     assert lines(tmp_path / "out.jsonl") == [{"y": [2, 4]}, {"y": [6, 8]}, {"y": [10, 12]}]
 
 
-def test_what_is_left_out_or_converted_is_noted(run):
-    assert "leaving out 'id'" in run("double", "a.json", INPUTS["records.json"]).stderr
-    assert "is sent as float32" in run("double", "a.npy", INPUTS["integers.npy"]).stderr
+@pytest.mark.parametrize("given", ["bool", "uint8", "int64", "float16", "float32", "float64"])
+@pytest.mark.parametrize("model", ["double", "ragged"])
+def test_an_array_is_refused_exactly_where_the_client_refuses_it(run, server, model, given):
+    x = np.ones((1, 2), given)
+    with Client(server.grpc_address) as client:
+        try:
+            client.run(model, {"x": x})
+        except InvalidArgument:
+            assert f"is {given}, expected" in mistake(run(model, "a.npy", saved(np.save, x)))
+        else:
+            assert run(model, "a.npy", saved(np.save, x)).exit_code == 0
 
 
 @pytest.mark.parametrize("output", ["o.npy", "o.npz", "o.json", "o.jsonl"])
@@ -198,6 +208,12 @@ MISTAKES = [
     ("double", "a.json", "[[1e300, 1]]", "does not fit float32"),
     ("double", "a.jsonl", "\n", "it has no rows"),
     ("double", "a.jsonl", "[1, 2]".encode("utf-16"), "save it as UTF-8"),
+    ("double", "a.npy", saved(np.save, X.astype(np.uint8)), "is uint8, expected float32"),
+    ("double", "a.npz", saved(np.savez, x=X, mak=X), "unknown input 'mak'"),
+    ("double", "a.jsonl", '{"x": [1, 2], "id": 1}', "unknown input 'id'"),
+    ("double", "a.json", '{"x": [[1, 2]], "X": [[1, 2]]}', "unknown input 'X'"),
+    ("double", "a.json", '{"inputs": [[1, 2]], "w": [1]}', "unknown input 'w'"),
+    ("double", "a.json", '{"instances": [[1, 2]], "signature_name": "s"}', "for signature 's'"),
     ("found", "a.json", "[[1, 2]]", "use --whole-requests"),
     ("ragged", "a.json", "[[1], [1, 2]]", "write a .jsonl file"),
     ("blob", "a.json", '[{"b64": "YQA="}]', "ends in a zero byte"),
@@ -223,6 +239,7 @@ def test_a_mistake_is_one_line_and_loses_nothing(run, tmp_path, model, name, con
         (["folder.json"], "it is not a file"),
         (["in.json"], "--output is the input"),
         (["o.json", "--fetch", "lo"], "expected 'low', 'sum'"),
+        (["o.json", "--ignore", "w"], "which the model needs"),
         (["o.json", "--signature", "s"], "give --signature one of"),
         (["o.json", "--model-version", "9"], "the versions served are 1"),
         (["o.json", "--model-version", "9" * 30], "there is no model"),
