@@ -1,5 +1,6 @@
 """Reads settings files, and puts each source of settings in its place in the order."""
 
+import io
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,14 +54,16 @@ def read_model_settings(
 
 
 def read_text(file: Path) -> str:
-    """The content of a settings file of any syntax. Raises `SettingsError`."""
+    """The content of a settings file of any syntax, with LF line ends. Raises `SettingsError`."""
     try:
         wait_if_just_emptied(file)
         with file.open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise SettingsError(f"{file}: a settings file is at most {MAX_FILE_BYTES // MIB} MiB")
-        return content.decode("utf-8-sig")
+        # CR CR LF is what CR LF becomes when it is converted twice.
+        text = content.replace(b"\r\r\n", b"\n").decode("utf-8-sig")
+        return io.StringIO(text, newline=None).read()
     except OSError as error:
         raise SettingsError(f"{file}: cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -90,3 +90,27 @@ def test_tf_servings_files_are_part_of_a_version(model, name):
         write(model, f"1/{name}")
         server.poll()
         assert server.gates.loads == ["m/1", "m/1"]
+
+
+NAMES = "cat\n" + "other\n" * 15
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "told"),
+    [
+        ("\n" + NAMES, "cat", ""),
+        (NAMES + "\n\n", "cat", ""),
+        (NAMES.replace("\n", "\r\r\n"), "cat", ""),
+        (NAMES.replace("\n", " \r"), "cat", ""),
+        (NAMES.replace("cat", "a\u2028cat"), "a\u2028cat", ""),
+        (NAMES.replace("cat", ""), "", ""),
+        ("Labels\n" + NAMES, "", "16 classes and 17 class names"),
+        ("cat\ndog\n", "cat", "16 classes and 2 class names"),
+    ],
+    ids=["blank first", "blank last", "crcrlf", "cr", "u2028", "unnamed", "title", "short"],
+)
+def test_names_as_people_save_them(model, caplog, text, name, told):
+    (model / "labels.txt").write_bytes(text.encode())
+    with driven(model) as server:
+        assert best(server) == name
+    assert told in caplog.text if told else not caplog.text

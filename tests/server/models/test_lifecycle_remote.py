@@ -104,6 +104,32 @@ def test_a_new_version_at_the_url_goes_live(store):
         server.wait_for(lambda: server.states("m") == {2: "UNLOADED", 3: "READY"})
 
 
+def test_new_class_names_wait_for_the_version_that_is_being_downloaded(store, monkeypatch):
+    def name(first):
+        store.files.pipe(f"{store.url}/m/carpool.toml", f"class_names.y = ['{first}']".encode())
+
+    def served_names():
+        return server.registry.resolve("m").settings.class_names["y"]
+
+    def offered_names():
+        with server.manager._polling:
+            return server.manager._catalog.look()["m"].recipes[2].settings.class_names
+
+    def download_after_a_poll(tree, file, target):
+        if file.endswith(".onnx"):
+            meanwhile.append(offered_names())
+        download(tree, file, target)
+
+    name("cat")
+    download, meanwhile = RemoteTree.download, []
+    with store.serve() as server:
+        monkeypatch.setattr(RemoteTree, "download", download_after_a_poll)
+        name("dog")
+        store.put(3)
+        server.manager.load("m")
+        assert (meanwhile, served_names()) == ([{"y": ("cat",)}], ("dog",))
+
+
 def test_a_changed_policy_fetches_what_it_needs(store):
     config = store.folder / "server.toml"
     config.touch()

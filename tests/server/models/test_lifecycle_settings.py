@@ -262,3 +262,26 @@ def test_where_unlabelled_requests_go_beside_a_canary(tmp_path, settings, defaul
     (tmp_path / "m" / "carpool.toml").write_text(settings)
     with driven(tmp_path) as server:
         assert [server.answer("m", v) for v in (None, "stable", "canary")] == [default, 3, 5]
+
+
+@pytest.mark.parametrize("served", ["", "m/1/model.onnx"])
+@pytest.mark.parametrize(
+    "name", ["Config.pbtxt", "config.pbtxt.txt", "Carpool.toml", "carpool.toml.txt"]
+)
+def test_a_settings_file_as_an_editor_names_it(tmp_path, name, served):
+    put(tmp_path, "m/1", 1)
+    text = "max_batch_size: 7" if "pbtxt" in name else "batching.max_batch_size = 7"
+    (tmp_path / "m" / name).write_text(text)
+    with driven(tmp_path / served) as server:
+        assert server.registry.resolve("m").settings.batching.max_batch_size == 7
+
+
+@pytest.mark.parametrize("name", ["1/carpool.toml", "1/config.pbtxt", "carpool.toml.txt"])
+def test_a_settings_file_that_does_not_count_is_told_of_once(tmp_path, caplog, name):
+    put(tmp_path, "m/1", 1)
+    for file in ("carpool.toml", name):
+        (tmp_path / "m" / file).write_text("#")
+    with driven(tmp_path) as server:
+        put(tmp_path, "m/1", 2)
+        server.poll()
+    assert caplog.text.count(f"{name}' is ignored") == 1

@@ -19,7 +19,7 @@ from carpool_server.backends import LoadOptions, backend_for
 from carpool_server.models.remote import cache
 from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import SourceError
-from support import models
+from support import models, stores
 from support.folders import summary, write
 
 bucket_numbers = itertools.count()
@@ -158,6 +158,18 @@ def test_a_refresh_follows_the_bucket_and_leaves_the_rest_untouched(bucket):
     assert model.versions[2] == before[2]
     assert model.versions[3].fingerprint != before[3].fingerprint
     assert model.versions[3].path.read_bytes() == b"y"
+
+
+@pytest.mark.parametrize("scheme", ["", "http://"])
+def test_tritons_url_gives_the_stores_address(bucket, monkeypatch, scheme):
+    needed = {"m/1/model.onnx", "m/1/batching_params.pbtxt"}
+    bucket.put(*needed)
+    address = bucket.client.meta.endpoint_url.removeprefix("http://")
+    with stores.site() as other:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", other.url)
+        url = f"s3://{scheme}{address}/{bucket.name}/m"
+        RemoteScanner(url, cache_dir=bucket.cache_dir).refresh()
+    assert bucket.cached() == needed
 
 
 def test_only_selected_versions_are_downloaded(store):

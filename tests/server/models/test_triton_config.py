@@ -296,3 +296,9 @@ def test_no_other_format_stands_in_for_the_backends(tmp_path, read, backend, cho
     model = Scanner(tmp_path / "m").scan().models["m"]
     model = with_chosen_files(model, read(f'backend: "{backend}"').execution, LocalTree())
     assert summary(Scan({"m": model})) == {"m": {1: chosen}}
+
+
+@pytest.mark.parametrize("end", ["\r", "\r\r\n"])
+def test_a_comment_ends_with_its_line(read, end):
+    settings = read(f"# mine{end}max_batch_size: 8{end}", f"# mine{end}attrs.a = 1{end}")
+    assert (settings.batching.max_batch_size, settings.attrs) == (8, {"a": 1})

@@ -91,7 +91,10 @@ def test_a_file_saved_on_windows_reads_the_same(model):
         ('"a\\nb" = 1', 'unknown key "a\\nb"'),
         ("port = 1", "belongs in the --config file"),
         ("batching = 3", "batching: expected a table, got 3"),
-        ("batching.mode = 'on'", "batching.mode: expected 'auto', 'batch', 'map' or 'off', got"),
+        (
+            "batching.mode = 'on'",
+            "batching.mode: expected 'auto', 'prefer_batch', 'batch', 'map' or 'off', got",
+        ),
         ("batching.max_batch_size = true", "max_batch_size: expected a whole number, got True"),
         ("batching.max_batch_size = 0", "max_batch_size: expected greater than or equal to 1"),
         ("batching.batch_timeout_ms = nan", "batching.batch_timeout_ms: expected"),

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from carpool_server.cli.model_server.files import read_text_proto
+from carpool_server.cli.model_server.files import File, read_text_proto
 from carpool_server.protocols.tf_serving.messages import BatchingParameters
 from carpool_server.settings import Layer, ModelSettings, SettingsError
 from carpool_server.settings.layers import combine
@@ -26,7 +26,7 @@ _NUMBERS = {
 }
 
 
-def read_batching(file: Path | None) -> tuple[dict[str, Any], int]:
+def read_batching(file: File | None) -> tuple[dict[str, Any], int]:
     """The `[batching]` table, and the number of threads, which is 0 if it is not given."""
     given = read_text_proto(file, BatchingParameters) if file else BatchingParameters()
     numbers = {name: _number(file, given, name) for name in _NUMBERS}
@@ -67,7 +67,7 @@ def with_version_file(settings: ModelSettings, folder: Path) -> ModelSettings:
     return combine([settings, ModelSettings.model_validate({"batching": table})])
 
 
-def _number(file: Path | None, given: Any, name: str) -> int:
+def _number(file: File | None, given: Any, name: str) -> int:
     default, least = _NUMBERS[name]
     if not given.HasField(name):
         return default

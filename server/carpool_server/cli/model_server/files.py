@@ -7,6 +7,8 @@ from typing import Any
 from google.protobuf import text_format
 
 from carpool_batching import InvalidInput
+from carpool_server.models.remote.single_file import RemoteFile
+from carpool_server.models.sources import Source
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.protocols.tf_serving.model_config import configured_models
 from carpool_server.settings import ConfiguredModel, SettingsError
@@ -15,10 +17,17 @@ from carpool_server.transports.ports import Tls
 
 DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
 
+File = Path | RemoteFile
 
-def read_text_proto(file: Path, message_class: Any) -> Any:
+
+def file_at(location: str) -> File:
+    return RemoteFile(location) if Source(location).is_remote else Path(location)
+
+
+def read_text_proto(file: File, message_class: Any) -> Any:
+    text = read_text(file) if isinstance(file, Path) else file.read_text()
     try:
-        return text_format.Parse(read_text(file), message_class())
+        return text_format.Parse(text, message_class())
     except text_format.ParseError as error:
         # The parser's own message quotes the line, which in this one file may be a private key.
         is_secret = message_class is messages.SSLConfig
@@ -27,14 +36,14 @@ def read_text_proto(file: Path, message_class: Any) -> Any:
         raise SettingsError(f"{file}: Error parsing text-format {name}: {where}") from None
 
 
-def read_model_config(file: Path) -> dict[str, ConfiguredModel]:
+def read_model_config(file: File) -> dict[str, ConfiguredModel]:
     try:
         return configured_models(read_text_proto(file, messages.ModelServerConfig))
     except InvalidInput as error:
         raise SettingsError(f"{file}: {error}") from None
 
 
-def read_metrics_path(file: Path) -> str | None:
+def read_metrics_path(file: File) -> str | None:
     """Where the Prometheus page is served, if it is enabled."""
     config = read_text_proto(file, messages.MonitoringConfig).prometheus_config
     path: str = config.path or DEFAULT_METRICS_PATH
@@ -43,7 +52,7 @@ def read_metrics_path(file: Path) -> str | None:
     return path if config.enable else None
 
 
-def read_tls(file: Path) -> Tls:
+def read_tls(file: File) -> Tls:
     config = read_text_proto(file, messages.SSLConfig)
     for field in ("server_key", "server_cert", *["custom_ca"] * config.client_verify):
         if not re.search(r"-----BEGIN [A-Z ]+-----\r?\n", getattr(config, field)):

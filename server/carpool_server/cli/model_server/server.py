@@ -15,7 +15,7 @@ from aiohttp import web
 from carpool_batching import SessionError
 from carpool_server.backends import LoadError
 from carpool_server.cli.model_server.batching import with_version_file
-from carpool_server.cli.model_server.files import read_model_config
+from carpool_server.cli.model_server.files import file_at, read_model_config
 from carpool_server.cli.model_server.setup import Setup
 from carpool_server.cli.model_server.warmup import WARMUP_FILE, replay_records
 from carpool_server.models.manager import LoadHooks
@@ -120,7 +120,7 @@ class ModelServer(Server):
 
     def _follow_config(self) -> None:
         """As in TF Serving, the file also undoes a client's reload."""
-        file, told = Path(self._flags.model_config_file), ""
+        file, told = file_at(self._flags.model_config_file), ""
         interval = min(self._flags.model_config_file_poll_wait_seconds, threading.TIMEOUT_MAX)
         while not self._stopping.wait(interval):
             try:

@@ -156,7 +156,7 @@ def _pool(flags: Flags, batch_threads: int) -> dict[str, int | None]:
 
 def _models(flags: Flags) -> dict[str, ConfiguredModel]:
     if flags.model_config_file:
-        return files.read_model_config(Path(flags.model_config_file))
+        return files.read_model_config(files.file_at(flags.model_config_file))
     config = ModelServerConfig()
     try:
         base_path = _absolute(flags.model_base_path)
@@ -187,8 +187,8 @@ def _listening(flags: Flags, grpc_options: dict[str, int | str]) -> Listening:
     )
 
 
-def _path(text: str) -> Path | None:
-    return Path(text) if text else None
+def _path(text: str) -> files.File | None:
+    return files.file_at(text) if text else None
 
 
 def _absolute(location: str) -> str:

@@ -8,6 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
@@ -28,7 +29,14 @@ from carpool_server.models.discovery.model_file import (
     locate,
 )
 from carpool_server.models.discovery.permit import Permit, Power
-from carpool_server.models.discovery.tree import Listing, Tree, is_file, split, split_suffix
+from carpool_server.models.discovery.tree import (
+    Listing,
+    Tree,
+    is_file,
+    meant_name,
+    split,
+    split_suffix,
+)
 from carpool_server.names import NAME_RULE, name_from
 
 SETTINGS_FILE = "carpool.toml"
@@ -135,7 +143,7 @@ class Finder:
         files = set(listing.files)
         for entry in filter(formats.is_weights, listing.files):
             path, stem = f"{repository}/{entry}", split_suffix(entry)[0]
-            tomls = [toml for toml in _toml_names(stem) if toml in files]
+            tomls = self._settings_among(stem, repository, listing, *_toml_names(stem))
             version = FoundVersion(
                 self._as_path(repository), self._as_path(path), owns_folder=False
             )
@@ -156,17 +164,32 @@ class Finder:
         return members
 
     def _folder_model(self, name: str, folder: str, listing: Listing, is_model: bool) -> FoundModel:
-        tomls = [toml for toml in (SETTINGS_FILE, *_toml_names(name)) if toml in listing.files]
-        triton = f"{folder}/{TRITON_CONFIG}" if TRITON_CONFIG in listing.files else None
+        tomls = self._settings_among(name, folder, listing, SETTINGS_FILE, *_toml_names(name))
+        configs = self._settings_among(name, folder, listing, TRITON_CONFIG)
+        triton = f"{folder}/{configs[0]}" if configs else None
         versions = self._numbered_versions(name, folder, listing)
         refused = {n: version for n, version in versions.items() if _is_untrusted(version)}
         if all(_is_empty(version) for n, version in versions.items() if n not in refused):
             version = self._version(name, folder, bool(is_model or tomls or triton), listing)
             if version.path or not (refused or _is_empty(version)):
                 versions = refused | {1: version}
-                if version.path and (own := f"{version.path.stem}.toml") in listing.files:
-                    tomls.append(own)
+                if version.path:
+                    tomls += self._settings_among(
+                        name, folder, listing, f"{version.path.stem}.toml"
+                    )
         return self._model(name, folder, versions, *[f"{folder}/{t}" for t in tomls], triton=triton)
+
+    def _settings_among(self, title: str, folder: str, listing: Listing, *names: str) -> list[str]:
+        """The files with these names, or else those that were meant to have them."""
+        meant = _by_meant_name(listing)
+        spellings = list(dict.fromkeys(f for name in names for f in meant.get(name, ())))
+        found = [name for name in names if name in spellings] or spellings
+        self._notes[name_from(title) or title] += [
+            f"in {folder!r}, {other!r} is ignored in favour of {found[0]!r}"
+            for other in spellings
+            if other != found[0]
+        ]
+        return found
 
     def _numbered_versions(
         self, name: str, folder: str, listing: Listing
@@ -196,6 +219,13 @@ class Finder:
             return FoundVersion(self._as_path(folder), problem=unreadable(folder, error))
         found = locate(self._tree, folder, listing, any_script)
         permit = self._permits(name := name_from(title) or title)
+        if _VERSION.fullmatch(split(folder)[1]):
+            self._notes[name] += [
+                f"{f'{folder}/{file}'!r} is ignored: settings are for every version, so move it up "
+                "beside the version folders"
+                for file in listing.files
+                if meant_name(file) in (SETTINGS_FILE, TRITON_CONFIG)
+            ]
         if permit.most < Power.PYTHON:
             unchecked, found = found, locate(self._tree, folder, listing, any_script, permit.allows)
             if found != unchecked:
@@ -249,8 +279,18 @@ class Finder:
         return hub[1] if hub else name or "model"
 
     def _files_in(self, folder: str, *names: str) -> list[str]:
-        paths = (f"{folder}/{name}" for name in dict.fromkeys(names))
-        return [path for path in paths if is_file(self._tree, path)]
+        """It asks for each by name, since a web server's folders cannot be listed."""
+        likely = [
+            other
+            for name in names
+            for other in (name.capitalize(), f"{name}.txt")
+            if meant_name(other) == name
+        ]
+        for spellings in (names, likely):
+            paths = (f"{folder}/{name}" for name in dict.fromkeys(spellings))
+            if found := [path for path in paths if is_file(self._tree, path)]:
+                return found
+        return []
 
     def _model(
         self,
@@ -281,6 +321,14 @@ class Finder:
         """Reuses the last look's paths, since making them is much of an idle server's work."""
         path = self._paths[text] = self._earlier_paths.get(text) or Path(text)
         return path
+
+
+@lru_cache(maxsize=64)
+def _by_meant_name(listing: Listing) -> dict[str, list[str]]:
+    files = defaultdict(list)
+    for name in listing.files:
+        files[meant_name(name)].append(name)
+    return dict(files)
 
 
 def _toml_names(title: str) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from pathlib import Path
 
-from carpool_server.backends import SAVED_MODEL_FILES
+from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.models.discovery.tree import split_suffix
 from carpool_server.settings.errors import key_text
 
@@ -21,7 +21,11 @@ class Power(enum.IntEnum):
     PYTHON = enum.auto()
 
 
-_BY_SUFFIX = {".py": Power.PYTHON, ".pt": Power.PICKLE, ".pt2": Power.PICKLE}
+# A format is taken to run code as it loads unless it is known not to.
+_BY_SUFFIX = dict.fromkeys(MODEL_SUFFIXES, Power.PICKLE) | {
+    ".onnx": Power.DATA,
+    ".py": Power.PYTHON,
+}
 
 
 def power_of(filename: str) -> Power:

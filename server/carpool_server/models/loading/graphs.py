@@ -16,6 +16,7 @@ from carpool_batching.graph import (
 )
 from carpool_batching.task import Outcome
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError
+from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.models.registry import Registry
 from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.observability.meters import VersionMeters
@@ -60,7 +61,7 @@ def load_graph(
         name=name,
         number=number,
         backend=GRAPH_BACKEND,
-        settings=settings,
+        settings=with_fitting_names(settings, [session.spec], name),
         signatures={DEFAULT_SIGNATURE: ServedSignature(session, session.spec, "off", note)},
         meters=meters,
         trouble=lambda: _trouble(registry, graph, session, {}),

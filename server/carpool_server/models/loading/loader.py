@@ -10,6 +10,7 @@ from typing import Any
 from carpool_batching import Instances, Scheduler, Session, SessionError, Verdict
 from carpool_server.backends import Backend, LoadError, backend_for
 from carpool_server.models.loading.blueprint import Blueprint
+from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names
 from carpool_server.models.loading.modes import Choice, choice_for, choose_mode
@@ -80,7 +81,7 @@ def load_version(
         name=name,
         number=number,
         backend=backend.name,
-        settings=settings,
+        settings=with_fitting_names(settings, (each.spec for each in signatures.values()), name),
         signatures=signatures,
         meters=meters,
         rehearsal_error=None if rehearsal.answered else rehearsal.first_error,

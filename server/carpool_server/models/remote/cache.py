@@ -3,6 +3,7 @@
     files/      the copies, which are scanned like any local source
     stamps/     for each copy, the remote stamp that it was made from
     code.json   how much each model may run
+    partial/    downloads that were cut off, to be resumed
     staging/    files/ and stamps/ of the set being downloaded; thrown away after a crash
     ready/      staging/, renamed once complete; moved into place, after a crash too
 
@@ -10,6 +11,7 @@ A new folder arrives in one rename. Copies that have not changed are never touch
 fingerprints stay the same.
 """
 
+import filecmp
 import hashlib
 import os
 import shutil
@@ -26,10 +28,10 @@ class Cache:
     def __init__(self, url: str, cache_dir: Path | None) -> None:
         if cache_dir is None:
             cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "carpool")
-        key = hashlib.sha256(os.fsencode(url.rstrip("/"))).hexdigest()[:16]
-        self._root = cache_dir.absolute() / key
+        self._root = cache_dir.absolute() / _key(url.rstrip("/"))
         self.files = self._root / "files"
         self.code_record = self._root / "code.json"
+        self._partial = self._root / "partial"
         self._staging, self._ready = self._root / "staging", self._root / "ready"
 
     @contextmanager
@@ -49,10 +51,27 @@ class Cache:
             copy, record = base / "files" / relative, base / "stamps" / relative
             if copy.is_file() and record.is_file() and record.read_text("utf-8") == stamp:
                 return copy
-        download(copy)
+        draft = self._partial / f"{_key(str(relative))}.{_key(stamp)}"
+        for outdated in set(self._partial.glob(f"{draft.stem}.*")) - {draft}:
+            outdated.unlink()
+        download(draft)
+        filecmp.clear_cache()  # It goes by sizes and times, which two drafts may share.
+        if Path(file).is_file() and filecmp.cmp(draft, file, shallow=False):
+            draft.unlink()
+            copy, record = Path(file), self._root / "stamps" / relative
+        else:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(copy)
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(stamp, "utf-8")
         return copy
+
+    def stamps(self) -> Iterator[str]:
+        records = (self._root / "stamps").rglob("*")
+        return (record.read_text("utf-8") for record in records if record.is_file())
+
+    def drop_partial_downloads(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
 
     def publish(self) -> None:
         if self._staging.exists():
@@ -78,6 +97,10 @@ class Cache:
     def _move_in(self) -> None:
         if self._ready.exists():
             _move(self._ready, self._root)
+
+
+def _key(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def _move(source: Path, target: Path) -> None:

@@ -20,7 +20,7 @@ from carpool_server.models.discovery.needs import Needs
 from carpool_server.models.discovery.references import references
 from carpool_server.models.discovery.scanner import Scanner
 from carpool_server.models.remote.cache import Cache
-from carpool_server.models.remote.tree import RemoteTree
+from carpool_server.models.remote.tree import FROM_HUB_CACHE, RemoteTree
 from carpool_server.models.remote.trust import Trust, is_hub
 from carpool_server.models.sources import SourceError
 from carpool_server.settings import ModelSettings
@@ -91,10 +91,14 @@ class RemoteScanner:
         what was cached in its place stays.
         """
         try:
-            self._tree.reconnect()
+            # The hub's cache may be older than ours, or have only some of the files.
+            may_use_hub_cache = True
             if self._cache.files.exists():
                 with self._cache.writing():
                     self._recall_trust()
+                    stamps = self._cache.stamps()
+                    may_use_hub_cache = all(stamp.endswith(FROM_HUB_CACHE) for stamp in stamps)
+            self._tree.reconnect(may_use_hub_cache)
             scan = self._finder.find()
             if not scan.problem:
                 self._listed = scan.models
@@ -142,6 +146,8 @@ class RemoteScanner:
         self._cache.prune(
             lambda file: file in self._in_use or not in_doubt.isdisjoint([file, *file.parents])
         )
+        if not Scan(models).read_errors():
+            self._cache.drop_partial_downloads()
         return Scan(models)
 
     def _mirror_model(self, model: FoundModel, select: Select | None) -> FoundModel:

@@ -116,10 +116,15 @@ def _with_rows(config: Any, dims: Any, rows: int = -1) -> list[int]:
 
 def _class_names(config: Any, folder: Path) -> _Table:
     return {
-        output.name: read_text(folder / output.label_filename).splitlines()
+        output.name: _lines(read_text(folder / output.label_filename))
         for output in config.output
         if output.label_filename
     }
+
+
+def _lines(text: str) -> list[str]:
+    """Unlike `splitlines`, it leaves a name with U+2028 or a form feed in one piece."""
+    return [line.strip() for line in text.removesuffix("\n").split("\n")]
 
 
 def _execution(config: Any) -> _Table:
