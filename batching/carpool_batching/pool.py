@@ -1,16 +1,21 @@
 """A named set of threads, shared among sessions by the compute time that each has had.
 
+A run that goes on for long may never end, so it then counts against the pool's size only for its
+own model, and a thread is added for the others. The threads are bounded by the users' instances.
+
 All state here is guarded by the scheduler's lock.
 """
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 from carpool_batching.cpus import usable_cpus
+from carpool_batching.policy import Instances
 
 if TYPE_CHECKING:
     from carpool_batching.tenant import Tenant
@@ -19,6 +24,9 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_POOL = "default"
 
+LONG_RUN_SECONDS = 1.0
+_WATCH_EVERY_SECONDS = 0.1
+
 # An idle thread sleeps on its own one of these.
 Alarm: TypeAlias = SimpleQueue[None]
 
@@ -26,7 +34,10 @@ Alarm: TypeAlias = SimpleQueue[None]
 @dataclass(frozen=True)
 class PoolOptions:
     threads: int
-    """Runs at once. With 0, nothing runs until you call `Scheduler.step`."""
+    """Runs at once, not counting other models' long ones.
+
+    With 0, nothing runs until you call `Scheduler.step`.
+    """
     intra_op_threads: int = 1
     """The most threads that one run should use."""
 
@@ -59,11 +70,25 @@ class PoolUsage(NamedTuple):
 
 
 class Pool:
-    def __init__(self, name: str, options: PoolOptions, work: Callable[["Pool"], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        options: PoolOptions,
+        work: Callable[["Pool"], None],
+        lock: threading.Lock,
+        clock: Callable[[], float],
+    ) -> None:
         self.name = name
         self.options = options
         self._work = work
+        self._lock = lock
+        self._clock = clock
         self.threads: list[threading.Thread] = []
+        # Whether there are more threads than the pool's size, on account of long runs.
+        self.is_stretched = False
+        # Exists while work waits for a thread. It ends when it finds that it is no longer this one.
+        self._watcher: threading.Thread | None = None
+        self._watcher_dismissed = threading.Condition(lock)
         # The thread that slept last wakes first, while its memory is still in the cache.
         self.sleeping: list[Alarm] = []
         # The alarms of threads that are handing out results, and will look for work right after.
@@ -83,6 +108,9 @@ class Pool:
     def in_turn(self, now: float) -> list["Tenant"]:
         """Those with work and a free instance, least served first."""
         ready = [tenant for tenant in self.waiting if tenant.instances.any_free]
+        if self.is_stretched and ready:
+            self._watch()
+            ready = self._with_room(ready, now)
         if len(ready) > 1:
             ready.sort(key=lambda tenant: self.users[tenant] + tenant.running_seconds(now))
         return ready
@@ -108,26 +136,80 @@ class Pool:
         if self.sleeping:
             self.sleeping.pop().put(None)
             return True
-        return len(self.threads) < self.options.threads and self._start_thread()
+        if len(self.threads) < self.options.threads:
+            return self._start_thread()
+        if self._watcher is None and self.threads:
+            self._watch()
+        return False
+
+    def shrink(self, thread: threading.Thread) -> None:
+        """Lets `thread` go, if the long run that the pool was stretched for has ended."""
+        needed = self.options.threads + self._long_runs(self._clock()).total()
+        if len(self.threads) > needed and thread in self.threads:
+            self.threads.remove(thread)
+            self.is_stretched = len(self.threads) > self.options.threads
 
     def leave(self, tenant: "Tenant") -> list[threading.Thread]:
         """Forgets a user. After the last one the threads end; they are returned to be joined."""
         self.waiting.discard(tenant)
         if self.users.pop(tenant, None) is None or self.users:
             return []
-        ending, self.threads = self.threads, []
+        ending, self.threads, self.is_stretched = self.threads, [], False
+        if self._watcher is not None:
+            ending.append(self._watcher)
+            self._watcher = None
+            self._watcher_dismissed.notify_all()
         while self.sleeping:
             self.sleeping.pop().put(None)
         return ending
 
+    def _long_runs(self, now: float) -> Counter[Instances]:
+        return Counter(
+            instances
+            for instances in {tenant.instances for tenant in self.users}
+            for batch in instances.running
+            if now - batch.started >= LONG_RUN_SECONDS and batch.tasks[0].plan.pool == self.name
+        )
+
+    def _with_room(self, tenants: list["Tenant"], now: float) -> list["Tenant"]:
+        """Those for which the pool is not full, once other models' long runs are left out."""
+        long_runs = self._long_runs(now)
+        room = self.options.threads - self.busy_threads + long_runs.total()
+        return [tenant for tenant in tenants if long_runs[tenant.instances] < room]
+
+    def _watch(self) -> None:
+        if self._watcher is None:
+            self._watcher = self._spawn("watcher", self._stretch_while_work_waits)
+
+    def _stretch_while_work_waits(self) -> None:
+        with self._lock:
+            while self._watcher is threading.current_thread():
+                self._watcher_dismissed.wait(_WATCH_EVERY_SECONDS)
+                if ready := [tenant for tenant in self.waiting if tenant.instances.any_free]:
+                    self._stretch_for(ready)
+                elif self._watcher is threading.current_thread():
+                    self._watcher = None
+
+    def _stretch_for(self, ready: list["Tenant"]) -> None:
+        now = self._clock()
+        if self.busy_threads < self.options.threads or not self._with_room(ready, now):
+            return
+        if not self.rouse() and len(self.threads) == self.busy_threads:
+            self._start_thread()
+
     def _start_thread(self) -> bool:
-        name = f"carpool-{self.name}-{len(self.threads)}"
-        thread = threading.Thread(target=self._work, args=(self,), name=name, daemon=True)
+        thread = self._spawn(str(len(self.threads)), lambda: self._work(self))
+        if thread is not None:
+            self.threads.append(thread)
+            self.is_stretched = len(self.threads) > self.options.threads
+        return thread is not None
+
+    def _spawn(self, role: str, target: Callable[[], None]) -> threading.Thread | None:
+        thread = threading.Thread(target=target, name=f"carpool-{self.name}-{role}", daemon=True)
         try:
             thread.start()
         except RuntimeError as error:
             # The work stays queued, for the threads that there are or for the next try.
             logger.error("Pool %r could not start a thread: %s", self.name, error)
-            return False
-        self.threads.append(thread)
-        return True
+            return None
+        return thread

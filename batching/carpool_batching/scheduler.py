@@ -50,7 +50,10 @@ class Scheduler:
         self.lock = threading.Lock()
         self._one_core = usable_cpus() == 1
         declared = {DEFAULT_POOL: PoolOptions.fitting(), **(pools or {})}
-        self.pools = {name: Pool(name, options, self._work) for name, options in declared.items()}
+        self.pools = {
+            name: Pool(name, options, self._work, self.lock, clock)
+            for name, options in declared.items()
+        }
         # Pools that have been given work since the last `wake`.
         self.stirred: set[Pool] = set()
         # Freed instances that are kept for a pool until the thread roused there has looked.
@@ -104,12 +107,14 @@ class Scheduler:
         with self.lock:
             if alarm is not None:
                 pool.returning.discard(alarm)
+                if alarm in pool.sleeping:
+                    pool.sleeping.remove(alarm)
+                if pool.is_stretched:
+                    pool.shrink(threading.current_thread())
                 if threading.current_thread() not in pool.threads:
                     self._end_offers(pool)
                     pool.rouse()  # A new user may have counted on this thread.
                     return -math.inf
-                if alarm in pool.sleeping:
-                    pool.sleeping.remove(alarm)
             found = self._find_batch(pool, dropped)
             if self._offered:
                 self._end_offers(pool)

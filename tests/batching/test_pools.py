@@ -1,6 +1,7 @@
 """Named pools, instances, and how sessions share them."""
 
 import threading
+import time
 
 import pytest
 
@@ -13,7 +14,7 @@ from carpool_batching import (
     QueuedSession,
     Scheduler,
 )
-from carpool_batching.pool import PoolUsage
+from carpool_batching.pool import LONG_RUN_SECONDS, PoolUsage
 from support.clock import FakeClock
 from support.sessions import (
     PATIENCE,
@@ -202,3 +203,50 @@ class TestSizing:
             PoolOptions(-1)
         with pytest.raises(ValueError, match="instances is 0"):
             QueuedSession(RecordingSession(), instances=0)
+
+
+class TestLongRuns:
+    @pytest.fixture
+    def clock(self):
+        return FakeClock()
+
+    @pytest.fixture
+    def scheduler(self, clock):
+        return Scheduler({"default": PoolOptions(2)}, clock=clock)
+
+    def test_hung_models_do_not_keep_the_pool_from_another(self, scheduler, clock):
+        models = [GatedSession() for _ in range(4)]
+        hung = [QueuedSession(model, scheduler=scheduler) for model in models]
+        with QueuedSession(RecordingSession(), scheduler=scheduler) as healthy:
+            for pair in (slice(0, 2), slice(2, 4)):
+                for model, session in zip(models[pair], hung[pair], strict=True):
+                    Caller(session, floats(1))
+                    model.next_run()
+                caller = Caller(healthy, floats(2))
+                clock.advance(LONG_RUN_SECONDS)
+                assert caller.wait().y == [3]
+            assert len(scheduler.pool("default").threads) == 5
+            for model, session in zip(models, hung, strict=True):
+                model.open()
+                session.close()
+            deadline = time.monotonic() + PATIENCE
+            while len(scheduler.pool("default").threads) > 2:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            assert Caller(healthy, floats(4)).wait().y == [4]
+            assert scheduler.dead_threads() == []
+
+    def test_a_models_own_long_runs_still_count_against_it(self, scheduler, clock):
+        model = GatedSession()
+        with (
+            QueuedSession(model, scheduler=scheduler, instances=4) as slow,
+            QueuedSession(RecordingSession(), scheduler=scheduler) as healthy,
+        ):
+            for x in range(4):
+                Caller(slow, floats(x))
+            model.next_run(), model.next_run()
+            clock.advance(LONG_RUN_SECONDS)
+            for _ in range(3):
+                assert Caller(healthy, floats(2)).wait().y == [3]
+            assert slow.queued_rows() == 2
+            model.open()
