@@ -238,3 +238,36 @@ def test_a_child_outlives_the_thread_that_started_it():
     with started.result() as session:
         assert works(session)
         assert session.worker.restarts == 0
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
+def test_trouble_comes_and_goes_without_a_call(instruction):
+    with ProcessSession(partial(as_told, instruction)) as session:
+        assert session.worker.trouble() == ""
+        instruction.write_text("raise")
+        os.kill(session.worker.pid, signal.SIGKILL)
+        assert eventually(session.worker.trouble).endswith("restart: weights.bin is missing")
+        instruction.with_name("next").write_text("load")
+        instruction.with_name("next").replace(instruction)
+        eventually(lambda: not session.worker.trouble())
+        restarts = session.worker.restarts
+        assert works(session)
+        assert session.worker.restarts == restarts
+
+
+def test_a_restart_is_trouble_only_once_it_is_overdue(instruction, clock):
+    with ProcessSession(partial(as_told, instruction), backoff=Backoff(clock=clock)) as session:
+        instruction.write_text("hang")
+        clock.now = 100
+        failure(session, "exit_3")
+        clock.now = 105
+        assert session.worker.trouble() == ""
+        clock.now = 105.1
+        assert session.worker.trouble().endswith("has been restarting for over 5 s")

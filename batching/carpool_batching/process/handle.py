@@ -39,7 +39,7 @@ class ChildLost(Exception):
 
 
 class ChildProcess:
-    """One child. A single thread at a time uses it, except that any thread may `kill` it.
+    """One child. A single thread at a time uses it, except where a method says otherwise.
 
     The child gets three descriptors. The socket carries messages. The lifeline is a pipe that
     nobody writes to; the child dies when our end closes. The shared file holds the factory, after
@@ -87,6 +87,15 @@ class ChildProcess:
         poll.register(self._channel.socket, select.POLLIN)
         return bool(poll.poll(1000 * min(max(timeout, 0.0), _LONGEST_POLL_S)))
 
+    def has_hung_up(self) -> bool:
+        """Whether the child has ended. Any thread may ask, but during a call it is only a hint."""
+        poll = select.poll()
+        try:
+            poll.register(self._channel.socket, select.POLLHUP)
+        except ValueError:  # It has been closed.
+            return True
+        return bool(poll.poll(0))
+
     def exchange(self, call: list[Buffer] | None, timeout: float | None) -> Message:
         """Sends `call`, if any, and returns the child's next message. Raises `ChildLost`."""
         if self._ended:
@@ -119,7 +128,7 @@ class ChildProcess:
             self._resources.close()
 
     def kill(self) -> None:
-        """Ends the child and whatever it started, and reaps it."""
+        """Ends the child and whatever it started, and reaps it. Any thread may."""
         with self._ending:
             # The child is reaped only here, so until now its id cannot have been given away.
             if not self._ended:

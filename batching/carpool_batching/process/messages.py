@@ -24,6 +24,14 @@ class ChildTraceback(Exception):
     """The `__cause__` of an error from a child, so that logging the error shows where it arose."""
 
 
+class ProcessRuined(SessionError):
+    """A session raises this when nothing more can be run in its process. A worker is replaced."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.INTERNAL, message)
+        self.args = (message,)
+
+
 class Call(NamedTuple):
     signature: str
     feeds: Tensors
@@ -83,12 +91,15 @@ def decode_outputs(message: Message) -> Tensors:
 
 def encode_error(code: Code, message: str, raised: BaseException) -> list[Buffer]:
     trace = "".join(traceback.format_exception(raised))
-    return encode(_to_json({"code": code.name, "message": message, "trace": trace}).encode(), {})
+    fields = {"code": code.name, "message": message, "trace": trace}
+    return encode(_to_json(fields | {"ruined": isinstance(raised, ProcessRuined)}).encode(), {})
 
 
 def _decode_error(fields: Mapping[str, str]) -> SessionError:
     code, message = Code[fields["code"]], fields["message"]
     error = InvalidInput(message) if code is Code.INVALID_ARGUMENT else SessionError(code, message)
+    if fields["ruined"]:
+        error = ProcessRuined(message)
     error.__cause__ = ChildTraceback("\n" + fields["trace"].rstrip())
     return error
 

@@ -1,7 +1,8 @@
 """A child process that is replaced when it dies, and the sessions that run in it.
 
-There is no supervising thread. The thread that makes a call holds the worker's lock, and it is the
-one that notices a death, starts the replacement or waits for one.
+The thread that makes a call holds the worker's lock, and it is the one that notices a death, starts
+the replacement or waits for one. Between calls a keeper thread takes the same steps, but never
+waits while it holds the lock.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -25,6 +27,9 @@ from carpool_batching.spec import SessionSpec
 _log = logging.getLogger(__name__)
 
 _CHECK_CLOSED_EVERY_S = 0.1
+_TEND_EVERY_S = 0.25
+# A replacement is overdue once it has taken this long, and this many times what the first load did.
+_OVERDUE_S, _OVERDUE_LOADS = 5.0, 3
 
 
 class WorkerProcess:
@@ -64,10 +69,11 @@ class WorkerProcess:
         self._close_timeout = close_timeout
         self._closed = threading.Event()
 
-        self._lock = threading.Lock()  # Guards the next four, and is held throughout a call.
+        self._lock = threading.Lock()  # Guards the next five, and is held throughout a call.
         self._backoff = backoff or Backoff()
         self._start_error: Exception | None = None
         self._loaded = False
+        self._lost_at = began = self._backoff.clock()
         self._child: ChildProcess | None = self._spawn()
         try:
             self._specs = self._await_specs(self._child, math.inf)
@@ -75,16 +81,30 @@ class WorkerProcess:
             self._drop_child()
             raise
         self._loaded = True
+        self._patience = max(_OVERDUE_S, _OVERDUE_LOADS * (self._backoff.clock() - began))
         self._open_signatures = set(self._specs)
         self.sessions: dict[str, Session] = {
             signature: _Signature(self, signature, spec) for signature, spec in self._specs.items()
         }
+        keeping = functools.partial(_keep, weakref.ref(self), self._closed)
+        self._keeper = threading.Thread(target=keeping, name="carpool-keeper", daemon=True)
+        self._keeper.start()
 
     @property
     def pid(self) -> int | None:
         """The id of the latest child; `None` between children and after closing."""
         child = self._child
         return None if child is None else child.pid
+
+    def trouble(self) -> str:
+        """Why a run would not be answered, or nothing. An ordinary restart only delays it."""
+        if self._loaded or self._closed.is_set():
+            return ""
+        if error := self._start_error:
+            return f"{self._title} could not restart: {error}"
+        if self._backoff.clock() - self._lost_at > self._patience:
+            return f"{self._title} has been restarting for over {self._patience:.0f} s"
+        return ""
 
     def close(self) -> None:
         """Lets a run in progress finish, closes the child's sessions and ends it."""
@@ -96,6 +116,7 @@ class WorkerProcess:
             self._drop_child(grace=self._close_timeout if self._loaded else 0.0)
         finally:
             self._lock.release()
+        self._keeper.join()
 
     def kill(self) -> None:
         """Like `close`, but with no wait for a run in progress or for the child's sessions."""
@@ -114,6 +135,24 @@ class WorkerProcess:
         self._open_signatures.discard(signature)
         if not self._open_signatures:
             self.close()
+
+    def _tend(self) -> None:
+        """Takes the next step towards a loaded child, unless a call is there to take it."""
+        if self._loaded and (child := self._child) and not child.has_hung_up():
+            return
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if self._closed.is_set():
+                return
+            if self._loaded and self._child and self._child.has_hung_up():
+                self._child.exchange(None, None)  # To learn its fate.
+            elif not self._loaded and not self._backoff.remaining():
+                self._load_replacement(deadline=time.monotonic())
+        except ChildLost as lost:
+            self._replace(str(lost))
+        finally:
+            self._lock.release()
 
     def _run(self, call: messages.Call) -> Tensors:
         if call.signature not in self._open_signatures:
@@ -142,20 +181,29 @@ class WorkerProcess:
         try:
             reply = child.exchange(encoded, self._run_timeout)
         except ChildLost as lost:
-            self._replace(lost)
+            self._replace(str(lost))
             raise
         except BaseException:
             self._drop_child()
             raise
+        try:
+            outputs = messages.decode_outputs(reply)
+        except messages.ProcessRuined as ruin:
+            self._replace(f"can run nothing more ({ruin})")
+            # The process that is ruined is not this one.
+            raise SessionError(ruin.code, ruin.message) from ruin.__cause__
+        except SessionError:
+            self._backoff.answered()
+            raise
         self._backoff.answered()
-        return messages.decode_outputs(reply)
+        return outputs
 
-    def _replace(self, lost: ChildLost) -> None:
+    def _replace(self, fate: str) -> None:
         """Starts the next child now if that is allowed, so that it loads before it is needed."""
         self._drop_child()
         if self._closed.is_set():
             return
-        _log.warning("%s %s; replacing it", self._title, lost)
+        _log.warning("%s %s; replacing it", self._title, fate)
         self._backoff.crashed()
         if not self._backoff.remaining():
             with contextlib.suppress(OSError):  # The next run tries again, and reports it.
@@ -167,6 +215,8 @@ class WorkerProcess:
         return self._child
 
     def _drop_child(self, grace: float = 0.0) -> None:
+        if self._loaded:
+            self._lost_at = self._backoff.clock()
         child, self._child, self._loaded = self._child, None, False
         if child is not None:
             child.close(grace)
@@ -217,6 +267,16 @@ class WorkerProcess:
             return messages.decode_specs(child.exchange(None, None))
         except ChildLost as lost:
             raise SessionError(Code.INTERNAL, f"{self._title} {lost} while loading") from None
+
+
+def _keep(reference: weakref.ref[WorkerProcess], closed: threading.Event) -> None:
+    """The reference is weak, so that a worker that is dropped unclosed still ends its child."""
+    while not closed.wait(_TEND_EVERY_S) and (worker := reference()):
+        try:
+            worker._tend()
+        except Exception:
+            _log.exception("%s could not be looked after", worker._title)
+        del worker
 
 
 class _StillLoading(Exception):
