@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from carpool_batching import TensorSpec
@@ -15,6 +16,25 @@ class LoadError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A model's files as they were at one moment."""
+
+    root: str
+    """A copy's path is this, followed by the original's. It is empty if there are no copies."""
+    at_ns: int
+
+    def as_original(self, text: str) -> str:
+        """A path, or a message with paths in it, as the user knows them."""
+        return text.replace(self.root, "")
+
+    def is_newer(self, file: str) -> bool:
+        """Whether `file` is no copy, and has been written or moved since."""
+        real = Path(file).resolve()
+        is_copy = self.root and real.is_relative_to(self.root)
+        return not is_copy and real.stat().st_ctime_ns > self.at_ns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +55,10 @@ class LoadOptions:
     """The inputs of a TorchScript model. Other formats declare their own, and ignore these."""
     outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
     """The outputs of a TorchScript model."""
+    stateful: bool = False
+    """Whether the settings say that the model keeps state, so that nothing need find out."""
+    frozen: Frozen | None = None
+    """How the files that are being loaded relate to the user's own."""
 
     def cuda_index(self) -> int | None:
         """Which GPU `device` names; `None` for the CPU."""

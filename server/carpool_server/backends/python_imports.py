@@ -12,6 +12,7 @@ import builtins
 import importlib
 import importlib.util
 import itertools
+import linecache
 import sys
 from collections.abc import Mapping, Sequence
 from contextvars import Context, ContextVar
@@ -22,6 +23,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from carpool_server.backends.options import Frozen
+
 active_package: ContextVar["ModelPackage | None"] = ContextVar("active_package", default=None)
 
 _packages: dict[str, "ModelPackage"] = {}
@@ -31,12 +34,15 @@ _serial_numbers = itertools.count()
 class ModelPackage:
     """The modules in one model's folder, from one load until `close`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, frozen: Frozen | None = None) -> None:
         self.name = f"_carpool_model_{next(_serial_numbers)}"
         self.folder = folder
         self.stand_ins: set[str] = set()
         self._is_local: dict[str, bool] = {}
-        self._loader = partial(_SourceLoader, {**vars(builtins), "__import__": self._import})
+        self.frozen = frozen
+        self._loader = partial(
+            _SourceLoader, {**vars(builtins), "__import__": self._import}, frozen
+        )
         spec = machinery.ModuleSpec(self.name, None, is_package=True)
         spec.submodule_search_locations = [str(folder)]
         sys.modules[self.name] = importlib.util.module_from_spec(spec)
@@ -93,13 +99,27 @@ class ModelPackage:
 
 
 class _SourceLoader(machinery.SourceFileLoader):
-    def __init__(self, model_builtins: dict[str, Any], fullname: str, path: str) -> None:
+    def __init__(
+        self, model_builtins: dict[str, Any], frozen: Frozen | None, fullname: str, path: str
+    ) -> None:
         super().__init__(fullname, path)
         self._builtins = model_builtins
+        self._frozen = frozen
 
     def get_code(self, fullname: str) -> CodeType:
         # Cached bytecode would litter the folder, and misses an edit made within the same second.
-        return self.source_to_code(self.get_data(self.path), self.path)
+        source = self.get_data(self.path)
+        if self._frozen is None:
+            return self.source_to_code(source, self.path)
+        original = self._frozen.as_original(self.path)
+        if self._frozen.is_newer(self.path):
+            # Not an ImportError, which the model might take for a missing option and carry on.
+            raise RuntimeError(f"{original} has changed since this version was loaded")
+        code = self.source_to_code(source, original)
+        # Tracebacks name the user's file, but must quote what is running. With no time, it stays.
+        lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
+        linecache.cache[original] = (len(source), None, lines, original)
+        return code
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._builtins

@@ -83,7 +83,7 @@ class PythonSession(Session):
 
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     # The file itself may be a link into a cache, where it has no siblings.
-    package = ModelPackage(path.parent.resolve())
+    package = ModelPackage(path.parent.resolve(), options.frozen)
     token = active_package.set(package)
     model = None
     try:
@@ -91,7 +91,8 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
         if not isinstance(model_class, type):
             raise LoadError(f"{path.name} must define `class Model`, with inputs, outputs and run")
         model = model_class(**_constructor_arguments(model_class, options))
-        spec = SessionSpec(_declared(model, "inputs"), _declared(model, "outputs"))
+        inputs, outputs = _declared(model, "inputs"), _declared(model, "outputs")
+        spec = SessionSpec(inputs, outputs, stateful=_is_stateful(model))
         _check_run(model, spec)
     except (Exception, SystemExit) as error:
         _close(model, package)
@@ -149,6 +150,13 @@ def _declared(model: object, attribute: str) -> dict[str, TensorSpec]:
     return dict(tensors)
 
 
+def _is_stateful(model: object) -> bool:
+    stateful = getattr(model, "stateful", False)
+    if not isinstance(stateful, bool):
+        raise LoadError(f"Model.stateful must be True or False, not {stateful!r}")
+    return stateful
+
+
 def _check_run(model: object, spec: SessionSpec) -> None:
     run = getattr(model, "run", None)
     if not callable(run):
@@ -174,9 +182,11 @@ def _explain(error: BaseException, package: ModelPackage) -> str:
         text = error.msg
     elif isinstance(error, FileNotFoundError) and (package.folder / str(error.filename)).exists():
         text += "; to open a file next to the model, start from Path(__file__).parent"
+    as_original = package.frozen.as_original if package.frozen else str
+    folder = as_original(f"{package.folder}/")
     own = [
-        f"{Path(filename).relative_to(package.folder)}, line {line}: "
-        for filename, line in places
-        if Path(filename).is_relative_to(package.folder) and "site-packages" not in filename
+        f"{file.relative_to(folder)}, line {line}: "
+        for name, line in places
+        if (file := Path(as_original(name))).is_relative_to(folder) and "site-packages" not in name
     ]
     return f"{''.join(own[-1:])}{type(error).__name__}: {text}"

@@ -4,6 +4,7 @@ A traced model remembers the dtypes and shapes that it was traced with. For a sc
 are guessed from its first weights; the guessed shape is never declared, so it refuses nothing.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -88,10 +89,10 @@ def infer_spec(
 ) -> SessionSpec:
     """Fills in the inputs that are `None`, and the outputs unless `options` declares them."""
     trials = _Trials(forward, device_for(options))
-    state = [buffer.clone() for buffer in module.buffers()]
+    state = _state(module)
     traced = _traced_inputs(module)
     example, results = trials.find_working(_examples(module, known, traced))
-    stateful = not all(map(torch.equal, state, module.buffers()))
+    stateful = options.stateful or _state(module) != state
     keeps_rows = trials.keeps_rows(example, results)
     free = trials.free_sizes(example) if keeps_rows and traced and not options.inputs else set()
 
@@ -110,6 +111,34 @@ def infer_spec(
         for name, value in results.items()
     }
     return SessionSpec(inputs, outputs, stateful=stateful)
+
+
+def keeps_state(module: Any, forward: Forward, options: LoadOptions) -> bool:
+    """Whether a run on the declared inputs changes `module`, which is of no use afterwards."""
+    trials, state = _Trials(forward, device_for(options)), _state(module)
+    examples = _examples(module, options.inputs, {})
+    if any(trials.run(example) is not None for example in examples):
+        return _state(module) != state
+    # No run got to the end, so the code has to speak for the rest.
+    return _state(module) != state or bool(module.inlined_graph.findAllNodes("prim::SetAttr"))
+
+
+def _state(module: Any) -> object:
+    """A digest of every attribute. `state_dict` has no numbers, lists or plain tensors."""
+    attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]
+    return _digest(attributes)
+
+
+def _digest(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
+        flat = torch.empty(dense.numel(), dtype=dense.dtype).copy_(dense.reshape(-1))
+        return tuple(value.shape), zlib.crc32(flat.view(torch.uint8).numpy().data)
+    if isinstance(value, dict):
+        return _digest(list(value.items()))
+    if isinstance(value, list | tuple):
+        return [_digest(item) for item in value]
+    return repr(value) if isinstance(value, int | float | str) else type(value)
 
 
 def _traced_inputs(module: Any) -> _Example:

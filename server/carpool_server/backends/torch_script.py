@@ -10,7 +10,7 @@ import torch
 
 from carpool_batching import Session, SessionSpec, TensorSpec
 from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
-from carpool_server.backends.torch_probe import infer_spec
+from carpool_server.backends.torch_probe import infer_spec, keeps_state
 from carpool_server.backends.torch_session import (
     PLAIN_DTYPES,
     TorchSession,
@@ -60,16 +60,21 @@ class _Forward:
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     device = device_for(options)
     is_traced = "traced_inputs.pkl" in read_archive_names(path)
+    # Trial runs may change a model's state, so they get a copy of their own.
     if options.inputs and options.outputs:
-        spec = SessionSpec(options.inputs, options.outputs)
+        stateful = options.stateful or _keeps_state(_read(path, device), options)
+        spec = SessionSpec(options.inputs, options.outputs, stateful=stateful)
     else:
-        # Trial runs may change a model's state, so they get a copy of their own.
         trial = _read(path, device, traced_shapes=is_traced)
         known = options.inputs or _plain_inputs(trial)
         spec = infer_spec(trial, _Forward(trial, options), known, options)
         del trial
     forward = _Forward(_read(path, device), options)
     return {DEFAULT_SIGNATURE: TorchSession(forward, spec, options)}
+
+
+def _keeps_state(spare: Any, options: LoadOptions) -> bool:
+    return keeps_state(spare, _Forward(spare, options), options)
 
 
 def _read(path: Path, device: Any, *, traced_shapes: bool = False) -> Any:

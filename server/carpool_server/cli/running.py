@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 
 from carpool_server.cli.banner import banner
 from carpool_server.models.lifecycle.memory import share_heaps
+from carpool_server.models.loading import scratch
 from carpool_server.observability.logs import configure_logging
 from carpool_server.observability.relay import flush_output, relay_in_format
 from carpool_server.server import Server
@@ -54,6 +55,7 @@ def run_until_signalled(server: Server) -> None:
             pass
     logger.info("Draining; a second signal exits at once")
     drained = server.stop()
+    scratch.close_all()  # A version with a run that never ends is never closed.
     if not drained or server.manager.is_loading:
         flush_output()
         # The interpreter would wait for, or crash under, the model's thread.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from carpool_batching import QueuedSession, Scheduler
+from carpool_server.backends import cuda_faults
 from carpool_server.gateway import Gateway
 from carpool_server.models.registry import Registry
 from carpool_server.text import bounded_text
@@ -29,6 +30,8 @@ class Health:
             return "the thread that takes gRPC requests has died or is stuck"
         if dead := self._scheduler.dead_threads():
             return f"thread {dead[0]} has died"
+        if cuda_faults.ruins:
+            return cuda_faults.ruins[0]
         for version in self._registry.served_versions():
             execution = version.settings.execution
             # A worker process that hangs is replaced, which takes a little longer than the limit.

@@ -257,3 +257,9 @@ def test_the_object_is_never_entered_twice_at_once(tmp_path, second):
         release.set()
     assert not overlapped
     assert entries.acquire(blocking=False)
+
+
+def test_a_model_says_that_it_is_stateful(tmp_path):
+    assert not load(model(tmp_path)).spec.stateful
+    assert load(model(tmp_path, members="stateful = True")).spec.stateful
+    assert "must be True or False" in load_error(model(tmp_path, members="stateful = 'no'"))

@@ -250,3 +250,42 @@ def test_the_wrong_kind_of_file(tmp_path, exported, scripted):
     assert "rename it to end in .pt2" in load_error(misnamed)
     misnamed = scripted(nn.Linear(2, 2)).rename(tmp_path / "script.pt2")
     assert "rename it to end in .pt" in load_error(misnamed)
+
+
+class Tally(nn.Module):
+    """Its state is in no buffer."""
+
+    def __init__(self, least=0):
+        super().__init__()
+        self.count, self.least = 0, least
+
+    def forward(self, x):
+        assert bool(x.min() >= self.least)
+        self.count += 1
+        return x * 0 + self.count + 1
+
+
+@pytest.mark.parametrize("build", [counter, Tally, lambda: Tally(least=50)])
+def test_a_declared_script_is_checked_for_state_on_a_spare_copy(scripted, build):
+    session = load(scripted(build()), inputs={"x": ROWS}, outputs={"y": ROWS})
+    assert session.spec.stateful
+    x = ONES if build is counter else ONES * 50
+    assert [session.run({"x": x})["y"][0, 0] for _ in range(2)] == [2, 3]
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_a_declared_script_without_state_is_not_stateful_even_if_the_run_fails(scripted, width):
+    net = nn.Sequential(nn.Linear(width, 2), nn.BatchNorm1d(2), nn.Dropout())
+    assert not load(scripted(net), inputs={"x": ROWS}, outputs={"y": ROWS}).spec.stateful
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_script_that_is_said_to_be_stateful_is_not_tried(scripted, capfd, stateful):
+    def forward(self, x):
+        print("ran")
+        return x
+
+    path = scripted(module(forward))
+    session = load(path, inputs={"x": ROWS}, outputs={"y": ROWS}, stateful=stateful)
+    assert session.spec.stateful is stateful
+    assert ("ran" in capfd.readouterr().out) is not stateful

@@ -167,14 +167,18 @@ class Model:
 """
 
 
-def test_a_model_that_writes_to_its_folder_as_it_loads_settles(tmp_path, caplog):
-    write(tmp_path, "m/model.py", content=WRITES_TO_ITS_FOLDER)
+@pytest.mark.parametrize(("by_full_path", "loads"), [(False, 1), (True, 2)])
+def test_a_model_that_writes_to_its_folder_as_it_loads_settles(
+    tmp_path, caplog, by_full_path, loads
+):
+    file = repr(str(tmp_path / "m/model.py")) if by_full_path else "__file__"
+    write(tmp_path, "m/model.py", content=WRITES_TO_ITS_FOLDER.replace("__file__", file))
     write(tmp_path, "m/carpool.toml", content='execution.isolation = "thread"')
     with driven(tmp_path) as server:
         server.poll(times=3)
         assert server.answer("m") == 1
-        assert server.gates.loads == ["m/1", "m/1"]
-        assert "writes to its own folder" in caplog.text
+        assert server.gates.loads == ["m/1"] * loads
+        assert ("writes to its own folder" in caplog.text) is by_full_path
 
 
 def test_hung_loads_block_neither_other_models_nor_their_own_repair(tmp_path, monkeypatch):

@@ -97,7 +97,14 @@ class Loading:
         else:
             replaces = name in self.registry.entries and bool(self.registry.entries[name].versions)
             served = load_version(
-                name, number, found.path, settings, self.scheduler, self.timeout_s, replaces
+                name,
+                number,
+                found.path,
+                settings,
+                self.scheduler,
+                self.timeout_s,
+                replaces,
+                found.owns_folder,
             )
         try:
             self.hooks.before_publish(served, found.folder)

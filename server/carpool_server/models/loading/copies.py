@@ -20,8 +20,11 @@ from carpool_batching import (
 )
 from carpool_batching.cpus import usable_cpus
 from carpool_server.backends import Backend, LoadError, LoadOptions
+from carpool_server.backends.cuda_faults import CudaWatch
+from carpool_server.backends.source import Source, load_copy
 from carpool_server.models.loading.background import in_background
 from carpool_server.models.loading.declared import model_side
+from carpool_server.models.loading.snapshot import Snapshot
 from carpool_server.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -40,10 +43,14 @@ class Copies:
         settings: ModelSettings,
         pool: PoolOptions,
         start_timeout: float | None,
+        owns_folder: bool = False,
     ) -> None:
         execution = settings.execution
         self._name = name
         self._path = path
+        self._owns_folder = owns_folder
+        self._source = Source(path)
+        self._snapshot: Snapshot | None = None
         self._backend = backend
         self._settings = settings
         self._start_timeout = start_timeout
@@ -60,6 +67,10 @@ class Copies:
         self._overdue: list[Future[Tensors]] = []
 
     def load(self) -> None:
+        # These go back to the files later: a worker when it restarts, and Python whenever it likes.
+        if self._isolated or self._backend.name == "python":
+            self._snapshot = Snapshot(self._path, self._owns_folder)
+            self._source = self._snapshot.source
         devices = [
             device
             for device in self._settings.execution.devices
@@ -69,7 +80,7 @@ class Copies:
             self._start_workers(devices)
         else:
             for device in devices:
-                self._copies.append(self._backend.load(self._path, self._options(device)))
+                self._copies.append(load_copy(self._backend, self._source, self._options(device)))
                 if self._is_stateful():
                     break
         if len(devices) > 1 and self._is_stateful():
@@ -100,13 +111,21 @@ class Copies:
 
     def trouble(self) -> str:
         """Why no copy can answer just now, or nothing."""
-        return ""
+        if workers := self.workers:
+            troubles = [worker.trouble() for worker in workers]
+            return troubles[0] if all(troubles) else ""
+        sessions = (session for copy in self._copies for session in copy.values())
+        return next((s.ruin for s in sessions if isinstance(s, CudaWatch) and s.ruin), "")
 
     def session(self, signature: str) -> Session:
         """It may be entered `runs_at_once` times at once."""
         if len(self._copies) == 1:
             return self._copies[0][signature]
-        return Replicas([slot[signature] for slot in self._slots])
+        workers = {worker.sessions[signature]: worker for worker in self.workers}
+        return Replicas(
+            [slot[signature] for slot in self._slots],
+            lambda session: workers and workers[session].trouble(),
+        )
 
     def trial_sessions(self, signature: str, seconds: float) -> list[Session]:
         """One for each copy. A run that takes longer than `seconds` fails, and spoils them all."""
@@ -115,11 +134,14 @@ class Copies:
     def close(self) -> None:
         copies, workers, overdue = self._copies, self.workers, self._overdue
         self._copies, self._slots, self.workers, self._overdue = [], [], [], []
+        snapshot, self._snapshot = self._snapshot, None
 
         def close_all() -> None:
             wait(overdue)
             for copy in copies:
                 _close(copy)
+            if snapshot:
+                snapshot.close()
 
         if not overdue:
             close_all()
@@ -162,7 +184,7 @@ class Copies:
 
     def _start_worker(self, device: str) -> WorkerProcess:
         return WorkerProcess(
-            partial(self._backend.load, self._path, self._options(device)),
+            partial(load_copy, self._backend, self._source, self._options(device)),
             name=self._name,
             run_timeout=self._settings.execution.run_timeout_s,
             start_timeout=self._start_timeout,
@@ -180,6 +202,8 @@ class Copies:
             tags=settings.execution.tags,
             inputs=model_side(settings.inputs),
             outputs=model_side(settings.outputs),
+            stateful=bool(settings.execution.stateful),
+            frozen=self._source.frozen,
         )
 
 

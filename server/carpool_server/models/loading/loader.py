@@ -30,6 +30,7 @@ def load_version(
     scheduler: Scheduler,
     timeout_s: float | None = None,
     seek_an_answer: bool = False,
+    owns_folder: bool = False,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
@@ -39,7 +40,7 @@ def load_version(
     with ExitStack() as on_failure:
 
         def load(settings: ModelSettings) -> tuple[Copies, dict[str, Blueprint]]:
-            copies = Copies(name, path, backend, settings, pool.options, timeout_s)
+            copies = Copies(name, path, backend, settings, pool.options, timeout_s, owns_folder)
             on_failure.callback(copies.close)
             copies.load()
             return copies, _blueprints(copies, settings, backend)
