@@ -196,7 +196,7 @@ def test_a_server_with_no_descriptor_left_tries_once_a_second_and_recovers(tmp_p
         limits = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
         resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
         with socket.create_connection(("127.0.0.1", process.port)):
-            eventually(lambda: "out of system resource" in (tmp_path / "log").read_text())
+            eventually(lambda: "cannot take connections" in (tmp_path / "log").read_text())
             resource.prlimit(process.pid, resource.RLIMIT_NOFILE, limits)
             assert ask(1) == 1
         assert stops(process)

@@ -1,4 +1,4 @@
-"""Each connection takes a file descriptor, and callers must not be able to take the last ones."""
+"""Each connection takes a file descriptor, and one port's callers must not take the last ones."""
 
 import contextlib
 import resource

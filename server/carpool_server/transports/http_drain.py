@@ -6,14 +6,12 @@ their caller to close, or until they have had time to send one more request.
 """
 
 import asyncio
-import contextlib
 import json
-import ssl
 
 from aiohttp import hdrs, web
 
 from carpool_server.transports.errors import SHUTTING_DOWN
-from carpool_server.transports.http_listener import CappedListener, is_busy
+from carpool_server.transports.http_listener import Listener, is_busy
 
 _LINGER_SECONDS = 1.0
 _LOOK_AGAIN_SECONDS = 0.005
@@ -27,9 +25,7 @@ _TOO_LATE = (
 class Drain:
     """The event loop's thread owns it."""
 
-    def __init__(self, listener: CappedListener, tls: ssl.SSLContext | None) -> None:
-        self._listener = listener
-        self._tls = tls
+    def __init__(self) -> None:
         self._has_begun = False
 
     async def on_response_prepare(self, _: web.Request, response: web.StreamResponse) -> None:
@@ -37,34 +33,17 @@ class Drain:
             response.force_close()
             response.headers[hdrs.CONNECTION] = "close"
 
-    async def run(self, server: web.Server, site: web.BaseSite, grace_seconds: float) -> None:
+    async def run(self, server: web.Server, listener: Listener, grace_seconds: float) -> None:
         loop = asyncio.get_running_loop()
         began = loop.time()
-        joining = await self._stop_listening(server, site)
-        # Only now, or a caller that connects anew would meet the port as it closes.
+        listener.close()
         self._has_begun = True
-        while (waited := loop.time() - began) < grace_seconds and self._listener.has_connections():
+        while (waited := loop.time() - began) < grace_seconds and listener.has_connections():
             if waited > _LINGER_SECONDS and not any(map(is_busy, server.connections)):
                 break
             await asyncio.sleep(_LOOK_AGAIN_SECONDS)
-        for task in joining:
-            task.cancel()
-        await asyncio.gather(*joining, return_exceptions=True)
+        await listener.abandon_handshakes()
         for connection in server.connections:
             if connection.transport and connection._current_request is not None:
                 connection.transport.write(_TOO_LATE)
             connection.force_close()
-
-    async def _stop_listening(
-        self, server: web.Server, site: web.BaseSite
-    ) -> list[asyncio.Task[object]]:
-        """Takes in the connections that wait to be accepted, which closing would reset."""
-        loop, waiting = asyncio.get_running_loop(), []
-        loop.remove_reader(self._listener)
-        await asyncio.sleep(0)  # asyncio drops those it has just accepted, if the site has stopped.
-        with contextlib.suppress(OSError):
-            while True:
-                waiting.append(self._listener.accept()[0])
-        await site.stop()
-        joining = (loop.connect_accepted_socket(server, each, ssl=self._tls) for each in waiting)
-        return [loop.create_task(each) for each in joining]

@@ -16,7 +16,7 @@ from carpool_server.transports.calls import Endpoints, Guard
 from carpool_server.transports.http_bodies import BODIES, Bodies
 from carpool_server.transports.http_drain import Drain
 from carpool_server.transports.http_guard import demand_certificate, demand_token
-from carpool_server.transports.http_listener import CappedListener
+from carpool_server.transports.http_listener import Listener
 from carpool_server.transports.ports import listen
 
 logger = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class HttpPort:
         tls: ssl.SSLContext | None,
         flag: str,
     ) -> None:
-        listener = listen(settings.host, settings.http_port, flag)
-        self._socket = CappedListener(listener, settings.max_connections, settings.idle_timeout_s)
+        self._settings = settings
+        self._socket = listen(settings.host, settings.http_port, flag)
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             # Connections inherit it. It ends one whose client has stopped reading its reply.
             patience_ms = round(settings.read_timeout_s * 1e3)
@@ -45,7 +45,7 @@ class HttpPort:
         application = web.Application(client_max_size=settings.max_request_bytes)
         application[BODIES] = Bodies(settings)
         application.add_routes(endpoints.http)
-        self._drain, self._grace_seconds = Drain(self._socket, tls), settings.shutdown_grace_s
+        self._drain = Drain()
         application.on_response_prepare.append(self._drain.on_response_prepare)
         if settings.tls.client_ca:
             application.middlewares.append(demand_certificate(endpoints.probes))
@@ -68,21 +68,24 @@ class HttpPort:
             target=self._loop.run_forever, name="carpool-http", daemon=True
         )
         self._thread.start()
-        self._wait_for(self._runner.setup())
-        self._socket.server = self._runner.server
-        self._site = web.SockSite(self._runner, self._socket, backlog=1024, ssl_context=self._tls)
-        self._wait_for(self._site.start())
+        self._wait_for(self._open())
 
     def stop(self) -> None:
         """Takes no new connections, and waits for requests in progress, up to the grace."""
         if self._thread is not None and (server := self._runner.server):
-            self._wait_for(self._drain.run(server, self._site, self._grace_seconds))
+            grace = self._settings.shutdown_grace_s
+            self._wait_for(self._drain.run(server, self._listener, grace))
             self._wait_for(self._runner.cleanup())
             self._wait_for(self._loop.shutdown_default_executor())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
         self._socket.close()
+
+    async def _open(self) -> None:
+        await self._runner.setup()
+        assert self._runner.server is not None
+        self._listener = Listener(self._socket, self._runner.server, self._settings, self._tls)
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
