@@ -8,7 +8,6 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
@@ -29,18 +28,23 @@ from carpool_server.models.discovery.model_file import (
     locate,
 )
 from carpool_server.models.discovery.permit import Permit, Power
+from carpool_server.models.discovery.settings_files import (
+    SETTINGS_FILE,
+    TRITON_CONFIG,
+    among,
+    files_in,
+    misplaced,
+    toml_names,
+)
 from carpool_server.models.discovery.tree import (
     Listing,
     Tree,
     is_file,
-    meant_name,
     split,
     split_suffix,
 )
 from carpool_server.names import NAME_RULE, name_from
 
-SETTINGS_FILE = "carpool.toml"
-TRITON_CONFIG = "config.pbtxt"
 _VERSION = re.compile(r"0*[0-9]{1,18}")
 
 Permits = Callable[[str], Permit]
@@ -140,31 +144,29 @@ class Finder:
             is_stray = _is_empty(model) and (inner.files or inner.folders)
             if model.settings_file or model.triton_config or not is_stray:
                 members.append(model)
-        files = set(listing.files)
+        return members + self._loose_models(repository, listing)
+
+    def _loose_models(self, repository: str, listing: Listing) -> list[FoundModel]:
+        models = []
         for entry in filter(formats.is_weights, listing.files):
             path, stem = f"{repository}/{entry}", split_suffix(entry)[0]
-            tomls = self._settings_among(stem, repository, listing, *_toml_names(stem))
+            tomls = self._settings_among(stem, repository, listing, *toml_names(stem))
             version = FoundVersion(
                 self._as_path(repository), self._as_path(path), owns_folder=False
             )
             if not (permit := self._permits(name := name_from(stem) or stem)).allows(entry):
-                if any(
-                    other != entry
-                    and split_suffix(other)[0] == stem
-                    and formats.is_weights(other)
-                    and permit.allows(other)
-                    for other in files
-                ):
+                refusal = permit.refusal(repr(path), name)
+                if f"{stem}.onnx" in listing.files:
+                    self._notes[name].append(f"'{stem}.onnx' is served, since {refusal}")
                     continue
-                problem = Problem(Fault.UNTRUSTED, permit.refusal(repr(path), name))
-                version = replace(version, path=None, problem=problem)
-            members.append(
+                version = replace(version, path=None, problem=Problem(Fault.UNTRUSTED, refusal))
+            models.append(
                 self._model(stem, path, {1: version}, *[f"{repository}/{t}" for t in tomls])
             )
-        return members
+        return models
 
     def _folder_model(self, name: str, folder: str, listing: Listing, is_model: bool) -> FoundModel:
-        tomls = self._settings_among(name, folder, listing, SETTINGS_FILE, *_toml_names(name))
+        tomls = self._settings_among(name, folder, listing, SETTINGS_FILE, *toml_names(name))
         configs = self._settings_among(name, folder, listing, TRITON_CONFIG)
         triton = f"{folder}/{configs[0]}" if configs else None
         versions = self._numbered_versions(name, folder, listing)
@@ -180,14 +182,9 @@ class Finder:
         return self._model(name, folder, versions, *[f"{folder}/{t}" for t in tomls], triton=triton)
 
     def _settings_among(self, title: str, folder: str, listing: Listing, *names: str) -> list[str]:
-        """The files with these names, or else those that were meant to have them."""
-        meant = _by_meant_name(listing)
-        spellings = list(dict.fromkeys(f for name in names for f in meant.get(name, ())))
-        found = [name for name in names if name in spellings] or spellings
+        found = among(listing, *names)
         self._notes[name_from(title) or title] += [
-            f"in {folder!r}, {other!r} is ignored in favour of {found[0]!r}"
-            for other in spellings
-            if other != found[0]
+            f"in {folder!r}, {other!r} is ignored in favour of {found[0]!r}" for other in found[1:]
         ]
         return found
 
@@ -220,12 +217,7 @@ class Finder:
         found = locate(self._tree, folder, listing, any_script)
         permit = self._permits(name := name_from(title) or title)
         if _VERSION.fullmatch(split(folder)[1]):
-            self._notes[name] += [
-                f"{f'{folder}/{file}'!r} is ignored: settings are for every version, so move it up "
-                "beside the version folders"
-                for file in listing.files
-                if meant_name(file) in (SETTINGS_FILE, TRITON_CONFIG)
-            ]
+            self._notes[name] += misplaced(folder, listing)
         if permit.most < Power.PYTHON:
             unchecked, found = found, locate(self._tree, folder, listing, any_script, permit.allows)
             if found != unchecked:
@@ -256,7 +248,7 @@ class Finder:
         if formats.is_generic(filename):
             return self._lone_version_model(path, folder, version)
         name = self._name or stem
-        tomls = self._files_in(folder, *_toml_names(name), f"{stem}.toml", SETTINGS_FILE)
+        tomls = files_in(self._tree, folder, *toml_names(name), f"{stem}.toml", SETTINGS_FILE)
         return self._model(name, path, {1: version}, *tomls)
 
     def _lone_version_model(self, path: str, folder: str, version: FoundVersion) -> FoundModel:
@@ -264,9 +256,9 @@ class Finder:
         parent, entry = split(folder)
         home, number = (parent, int(entry)) if _VERSION.fullmatch(entry) else (folder, 1)
         name = self._name or self._folder_name(home)
-        tomls = self._files_in(folder, *_toml_names(name), "model.toml")
-        tomls += self._files_in(home, SETTINGS_FILE)
-        triton = next(iter(self._files_in(home, TRITON_CONFIG)), None)
+        tomls = files_in(self._tree, folder, *toml_names(name), "model.toml")
+        tomls += files_in(self._tree, home, SETTINGS_FILE)
+        triton = next(iter(files_in(self._tree, home, TRITON_CONFIG)), None)
         return self._model(name, path, {number: version}, *tomls, triton=triton)
 
     def _folder_name(self, folder: str) -> str:
@@ -277,20 +269,6 @@ class Finder:
             return self._folder_name(parent)
         hub = HUB_ROOT.fullmatch(folder)
         return hub[1] if hub else name or "model"
-
-    def _files_in(self, folder: str, *names: str) -> list[str]:
-        """It asks for each by name, since a web server's folders cannot be listed."""
-        likely = [
-            other
-            for name in names
-            for other in (name.capitalize(), f"{name}.txt")
-            if meant_name(other) == name
-        ]
-        for spellings in (names, likely):
-            paths = (f"{folder}/{name}" for name in dict.fromkeys(spellings))
-            if found := [path for path in paths if is_file(self._tree, path)]:
-                return found
-        return []
 
     def _model(
         self,
@@ -321,18 +299,6 @@ class Finder:
         """Reuses the last look's paths, since making them is much of an idle server's work."""
         path = self._paths[text] = self._earlier_paths.get(text) or Path(text)
         return path
-
-
-@lru_cache(maxsize=64)
-def _by_meant_name(listing: Listing) -> dict[str, list[str]]:
-    files = defaultdict(list)
-    for name in listing.files:
-        files[meant_name(name)].append(name)
-    return dict(files)
-
-
-def _toml_names(title: str) -> tuple[str, str]:
-    return f"{name_from(title) or title}.toml", f"{title}.toml"
 
 
 def _is_numbered(model: FoundModel) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool_server.backends.onnx_external import external_files
-from carpool_server.models.discovery.tree import meant_name
+from carpool_server.models.discovery.settings_files import TRITON_CONFIG, meant_name
 from carpool_server.models.triton.text import parse_config
 from carpool_server.settings import SettingsError
 
@@ -31,7 +31,7 @@ def references(file: Path) -> frozenset[str]:
         elif meant_name(file.name).lower().endswith(".toml") and size <= _MAX_TEXT_BYTES:
             warmup = tomllib.loads(file.read_text("utf-8-sig")).get("warmup")
             found.update(_warmup_files(warmup))
-        elif meant_name(file.name) == "config.pbtxt":
+        elif meant_name(file.name) == TRITON_CONFIG:
             found.update(_triton_files(parse_config(file)))
     except (SyntaxError, ValueError, RecursionError, MemoryError, SettingsError):
         pass  # Loading it will tell the user why.

@@ -70,13 +70,6 @@ def split_suffix(name: str) -> tuple[str, str]:
     return (stem, dot + suffix.lower()) if dot else (name, "")
 
 
-def meant_name(name: str) -> str:
-    """A settings file's name, less the capitals and the `.txt` that editors add."""
-    name = name[:-4] if name.lower().endswith(".txt") else name
-    # Any other capital counts, since `Net.toml` may be another model's than `net.toml`.
-    return name.lower() if name.lower() in ("carpool.toml", "config.pbtxt") else name
-
-
 class LocalTree:
     """Remembers what it has seen. Checking that again costs far less than making sense of it."""
 
