@@ -120,6 +120,11 @@ class CallbackTask(Task):
         if token is not None:
             token.on_cancel(self.cancel)
 
+    @property
+    def token(self) -> CancellationToken | None:
+        """For a copy of a request, that request."""
+        return self._token
+
     def complete(self, outcome: Outcome) -> None:
         if self._token is not None:
             self._token.forget(self.cancel)

@@ -218,7 +218,8 @@ class Gateway:
             session = tryout.session(version, header.signature, partial(_credit, tryout.candidate))
         else:
             session = version.signature(header.signature).session
-        if header.repeat and self.registry.is_stateful(version, header.signature):
+        may_run = [version, tryout.candidate] if tryout else [version]
+        if header.repeat and any(self.registry.is_stateful(v, header.signature) for v in may_run):
             message = f"model {version.name!r} is stateful, and the request may already have run"
             raise SessionError(Code.FAILED_PRECONDITION, message)
         plan = session.prepare(header.layout, header.fetches, header.targets)

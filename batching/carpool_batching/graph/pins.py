@@ -12,15 +12,17 @@ from carpool_batching.graph.definition import Callee, Node
 
 
 class Pins:
-    def __init__(self) -> None:
+    """`outer` is that of a request that has come to call a graph which it had not pinned."""
+
+    def __init__(self, outer: "Pins | None" = None) -> None:
         self.callees: dict[object, Mapping[str, Callee | SessionError]] = {}
         """By graph, for each node that has a `Pin`: what it calls, or why there is nothing."""
-        self._held: dict[Hashable, Any] = {}
-        self._users: Counter[Hashable] = Counter()
+        self._held: dict[Hashable, Any] = dict(outer._held) if outer else {}
+        self._users = Counter(self._held.keys())
         self._releases: list[tuple[Callable[[Any], object], Any]] = []
 
     def take(self, graph: object, nodes: Mapping[str, Node]) -> list[Callee]:
-        """Returns the callees that were found."""
+        """Returns the callees that were found. Call it again if the graph is called again."""
         found: dict[str, Callee | SessionError] = {}
         self.callees[graph] = found
         for name, node in nodes.items():

@@ -19,7 +19,7 @@ from carpool_batching.graph.wiring import ARGUMENTS, Source
 from carpool_batching.observer import Drop
 from carpool_batching.result import CloseReason, Result, RunMetadata
 from carpool_batching.scheduler import Scheduler
-from carpool_batching.task import Outcome, Task
+from carpool_batching.task import CallbackTask, Outcome, Task
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class Run:
         assert isinstance(request.plan, GraphPlan), "a task goes to the session that prepared it"
         self.request = request
         self.graphs = _nested_in(request, instance)
-        outer = request.run.pins if isinstance(request, _NodeTask) else None
-        self.pins: Pins = outer if outer and instance in outer.callees else Pins()
+        outer = caller.pins if (caller := _caller(request)) else None
+        self.pins: Pins = outer if outer and instance in outer.callees else Pins(outer)
         self.owns_pins = self.pins is not outer
         self.clock = scheduler.clock
         self.started = self.clock()
@@ -170,7 +170,7 @@ class Run:
                 callee = successor
 
     def _callee(self, node: str) -> Callee:
-        pinned = self.pins.callees[self._instance].get(node)
+        pinned = self.pins.callees.get(self._instance, {}).get(node)
         return pinned if isinstance(pinned, Callee) else self._instance.nodes[node].resolve()
 
     def _enqueue(self, node: str, callee: Callee, inputs: dict[str, Value]) -> None:
@@ -245,9 +245,15 @@ class _NodeTask(Task):
         self.run.node_done(self.node, outcome)
 
 
+def _caller(request: Task) -> Run | None:
+    """The run whose node made the request, even through a rival that passes on copies."""
+    original = request.token if isinstance(request, CallbackTask) else request
+    return original.run if isinstance(original, _NodeTask) else None
+
+
 def _nested_in(request: Task, instance: Instance) -> tuple[Instance, ...]:
     """The graphs that a request is inside. A swap can close a cycle that no check has seen."""
-    outer = request.run.graphs if isinstance(request, _NodeTask) else ()
+    outer = caller.graphs if (caller := _caller(request)) else ()
     if instance in outer:
         raise SessionError(Code.FAILED_PRECONDITION, "graphs call each other in a cycle")
     if len(outer) >= MAX_NESTING:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
@@ -109,9 +110,10 @@ class GraphSession(ScheduledSession):
             self._changed.wait_for(lambda: not self._runs and not self._delivering)
 
     def _pin(self, pins: Pins) -> None:
-        instances = [self._instance]
+        instances, visits = [self._instance], Counter[Instance]()
         for instance in instances:  # It grows as it is walked.
-            if instance not in pins.callees:
+            visits[instance] += 1
+            if visits[instance] <= 2:  # The second tells that its nodes are called more than once.
                 sessions = (callee.session for callee in pins.take(instance, instance.nodes))
                 instances += [s._instance for s in sessions if isinstance(s, GraphSession)]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from carpool_batching import Code, SessionError
-from carpool_server.models.served import ServedSignature, ServedVersion
+from carpool_server.models.served import ServedVersion
 from carpool_server.models.tryout import Tryout
 from carpool_server.names import listed
 
@@ -174,26 +174,33 @@ class Registry:
         return next(iter((*reasons, *self.source_errors)), None)
 
     def is_stateful(self, version: ServedVersion, signature: str) -> bool:
-        """For a pipeline, it goes by the versions that it would call now."""
-        signatures = [version.signature(signature), *(s for _, s in self._called_by(version))]
-        return any(each.spec.stateful for each in signatures)
+        """For a pipeline, it goes by the versions that its nodes may call now."""
+        return any(
+            served.spec.stateful
+            for each, name in self._reached(version, signature, with_candidates=True)
+            if (served := each.signatures.get(name or each.default_signature or ""))
+        )
 
     def revision(self, version: ServedVersion) -> int:
         """Changes whenever other loads would answer for the version."""
-        loads = (version.load_id, *(called.load_id for called, _ in self._called_by(version)))
-        return hash(loads) % 2**64
+        reached = self._reached(version, "", with_candidates=False)
+        return hash(tuple(each.load_id for each, _ in reached)) % 2**64
 
-    def _called_by(self, version: ServedVersion) -> list[tuple[ServedVersion, ServedSignature]]:
-        """What a pipeline's nodes, nested ones too, would call now, as far as that is served."""
-        callers, called = [version], []
-        for caller in callers:  # It grows as it is walked.
+    def _reached(
+        self, version: ServedVersion, signature: str, with_candidates: bool
+    ) -> list[tuple[ServedVersion, str]]:
+        """The version and signature, and all that its nodes and theirs would call, if served."""
+        reached = [(version, signature)]
+        for caller, _ in reached:  # It grows as it is walked.
             for name, node in caller.settings.graph.nodes.items() if caller.settings.graph else ():
                 with contextlib.suppress(SessionError):
-                    found = self.resolve(node.model or name, node.version, node.label or "")
-                    called.append((found, found.signature(node.signature or "")))
-                    if found not in callers:
-                        callers.append(found)
-        return called
+                    choice = node.version, node.label or ""
+                    found = [self.resolve(node.model or name, *choice)]
+                    if with_candidates and (tryout := self.tryout(found[0], *choice)):
+                        found.append(tryout.candidate)
+                    calls = [(each, node.signature or "") for each in found]
+                    reached += [call for call in calls if call not in reached]
+        return reached
 
     def _changed(self) -> None:
         for listener in self._listeners:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx.helper import make_node
 
+from carpool_client import Client
 from support.models import save_graph, tensor
 from support.scripted import HOLD, eventually, scripted_server
 from support.sessions import Caller
@@ -16,6 +17,17 @@ GRAPHS = {
     "mixed": ["scale", "m", "inner"],
 }
 X = HOLD - 2
+UNTRIED = """
+from carpool_server import TensorSpec
+
+class Model:
+    inputs = {"x": TensorSpec("float32", (None,))}
+    outputs = {"y": TensorSpec("float32", (None,))}
+    stateful = True
+
+    def run(self, x):
+        return {"y": x * 10 + 2}
+"""
 
 
 def pipeline(folder, nodes):
@@ -66,7 +78,8 @@ def test_a_swap_between_two_nodes_changes_only_later_requests(served, root, mode
     served.server.manager.load("scale")
     pipeline(root / "inner", ["scale", "scale"])
     served.server.manager.load("inner")
-    assert call(served, "inner", 1).wait().y == [122]
+    with Client(served.address) as client:
+        assert client.run("inner", {"x": [1]})["y"] == [122]
     assert state(served, 1) == "UNLOADING"
     served.script.release()
     assert caller.wait().y == [2 * HOLD + 2]
@@ -85,3 +98,26 @@ def test_a_request_that_is_cancelled_or_refused_holds_nothing(served, root):
     put(root, 10)
     served.server.manager.load("scale")
     eventually(lambda: state(served, 1) == "UNLOADED")
+
+
+def test_a_pipeline_called_twice_does_not_try_a_new_version_in_one_call(served, root):
+    pipeline(root / "twice", ["inner", "inner"])
+    served.server.manager.load("twice")
+    (root / "scale/10").mkdir()
+    (root / "scale/10/model.py").write_text(UNTRIED)
+    served.server.manager.load("scale")
+    assert served.server.registry.entries["scale"].tryouts
+    assert call(served, "twice", 1).wait().y == [5]
+
+
+def test_a_nested_pipeline_that_is_being_tried_uses_the_requests_versions(served, root):
+    assert call(served, "inner", 1).wait().y == [3]
+    pipeline(root / "inner", ["scale", "scale"])
+    served.server.manager.load("inner")
+    assert served.server.registry.entries["inner"].tryouts
+    caller = call(served, "mixed", X)
+    served.script.wait_until_held()
+    put(root, 10)
+    served.server.manager.load("scale")
+    served.script.release()
+    assert caller.wait().y == [2 * HOLD + 4]
