@@ -215,7 +215,8 @@ class Gateway:
         routes = self._routes
         version = self.registry.resolve(header.model, header.version, header.label)
         if tryout := self.registry.tryout(version, header.version, header.label):
-            session = tryout.session(version, header.signature, partial(_credit, tryout.candidate))
+            credit = partial(_credit, tryout.candidate)
+            session = tryout.session(version, header.signature, self.registry.is_stateful, credit)
         else:
             session = version.signature(header.signature).session
         may_run = [version, tryout.candidate] if tryout else [version]

@@ -15,6 +15,10 @@ from carpool_batching import (
 )
 from carpool_batching.dtypes import NUMPY_DTYPES, dtype_name
 from carpool_batching.made_up import made_up_rows
+from carpool_batching.safety import Extremes
+
+# The models here meet extreme values.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 ROWS = TensorSpec("float32", (None, 8))
 TOKENS = TensorSpec("int64", ("batch", "length"))
@@ -59,7 +63,6 @@ def jitter(x, size):
         *("text", "shape", "NaN alone", "beside a huge value", "random too"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_catches_a_row_that_depends_on_others(function):
     verdict = check_batch_safety(model(function))
     assert (verdict.finding, verdict.output, verdict.unsafe) == (Finding.LEAKS, "y", True)
@@ -164,14 +167,71 @@ def test_a_stateful_or_rowless_model_is_never_run():
     assert calls == []
 
 
-def test_a_safe_model_costs_eight_rows_in_the_sizes_that_it_allows():
+def test_a_model_sees_only_the_sizes_that_it_allows():
     sizes = []
     session = model(lambda x: sizes.append(len(x)) or x)
-    check_batch_safety(session)
-    assert sizes == [1, 1, 1, 1, 4]
-    sizes.clear()
     check_batch_safety(session, BatchingOptions(max_batch_size=2, allowed_batch_sizes=[2]))
     assert set(sizes) == {2}
+
+
+def quantised_label(x):
+    return np.round(x / np.abs(x).max() * 127).argmax(axis=1)
+
+
+def filled_from_the_batch(x):
+    return np.where(np.isnan(x), np.nan_to_num(x).mean(), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "spec"),
+    [
+        (quantised_label, ROWS),
+        (lambda x: x / 255 if x.max() > 2 else x, ROWS),
+        (lambda x: x - min(x.min(), 0), ROWS),
+        (filled_from_the_batch, ROWS),
+        (lambda x: np.where(np.arange(len(x))[:, None] < 100, x, 0), ROWS),
+        (lambda x: np.unique(x, axis=0, return_counts=True)[1].max() * x, ROWS),
+        (lambda x: x + (x.max() > 5), TOKENS),
+        (lambda x: x[:, :32] * 1 if len(x) == 1 else x[:, :33], TOKENS),
+        (
+            lambda x: np.array([len(t) * (max(map(len, x)) < 99) for t in x]),
+            TensorSpec(str, [None]),
+        ),
+    ],
+    ids=["scale", "range", "sign", "gap", "large batch", "twins", "ids", "length", "long text"],
+)
+def test_catches_what_similar_rows_hide(function, spec):
+    assert finding(function, spec) is Finding.LEAKS
+
+
+def test_an_extreme_row_may_be_refused_or_be_all_rounding():
+    def picky(x):
+        if not (x >= 0).all():
+            raise InvalidInput("x is negative")
+        return np.sin(jitter(x, 2e-7))
+
+    assert finding(picky) is Finding.SAFE
+
+
+def test_one_answer_for_everything_is_no_evidence():
+    verdict = check_batch_safety(model(lambda x: (x[:, 0] == 42)[::-1]))
+    assert verdict.finding is Finding.UNVERIFIED
+    assert "one answer" in verdict.reason
+
+
+def test_a_gpu_gets_no_whole_number_that_could_be_out_of_range():
+    seen = set()
+    session = model(lambda x: seen.update(x.ravel().tolist()) or x, TOKENS)
+    assert check_batch_safety(session, extremes=Extremes.FINITE_FLOATS).finding is Finding.SAFE
+    assert seen == {0, 1}
+
+
+def test_says_which_outputs_differ_between_identical_runs():
+    session = FunctionSession(
+        lambda x, calls=itertools.count(): {"count": [next(calls)], "same": x},  # noqa: B008
+        SessionSpec({"x": ROWS}, {"count": ANY, "same": ROWS}),
+    )
+    assert check_batch_safety(session).unsteady == {"count"}
 
 
 def test_samples_replace_made_up_inputs():

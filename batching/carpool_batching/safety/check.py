@@ -24,10 +24,8 @@ from carpool_batching.spec import SessionSpec
 _ROWS = 4
 _MOST_SAMPLE_ROWS = 16
 _ROWS_READ_OF_A_SAMPLE = 64
-# The tolerances were not made for values this many times the ordinary ones.
-_ROUGH = 100
-# Bounds on the last batch, which is as large as any that will be served if the model is cheap.
-_LARGE_BATCH_SECONDS = 0.25
+# A cheap model is tried on more rows, and on a batch as large as any that will be served.
+_SPARE_SECONDS = 0.25
 _LARGE_BATCH_BYTES = 2**20
 
 _Rows: TypeAlias = Sequence[Tensors]
@@ -119,22 +117,33 @@ class _Check:
         yield even[::-1]
         row_seconds = (time.perf_counter() - started) / len(even)
         yield uneven
-        ways = extreme_rows(even[0], self._extremes)
-        unlike = [row for rows in ways for row in islice(self._accepted(rows), 1)]
-        for row in unlike:
-            if _magnitude(row) > _ROUGH * _magnitude(even[0]):
-                self._comparison.expect_rough_answers(row)
-        mixed = [*_interleaved(even[:_ROWS], unlike), even[0]]
         plan = self._comparison.batcher.prepare(flatten(even[0])[0])
-        yield mixed
-        if len(mixed) > plan.max_rows:  # It ran in parts, so not every row met an ordinary one.
-            yield from ([even[0], row] for row in unlike)
+        affordable = _SPARE_SECONDS / row_seconds
+        mixed: list[Tensors] = []
+        for row in even[:_ROWS]:
+            unlike = self._unlike(row)
+            mixed = [*_interleaved(even, unlike), row]
+            yield mixed
+            if len(mixed) > plan.max_rows:  # It ran in parts, so not all met an ordinary row.
+                yield from ([row, other] for other in unlike)
+            # A label hides most changes, so it takes more rows to show one.
+            affordable -= len(mixed) + len(unlike)
+            if not unlike or affordable < 0 or _are_measures(self._comparison.alone(row)):
+                break
         if self._samples is None:
             for length in other_lengths(self._spec):
                 yield list(self._accepted(made_up_rows(self._spec, 3, length=length)))
-        affordable = _LARGE_BATCH_SECONDS / row_seconds, _LARGE_BATCH_BYTES / (plan.nbytes or 1)
-        if (rows := int(min(plan.max_rows, *affordable))) > len(mixed):
+        most = _SPARE_SECONDS / row_seconds, _LARGE_BATCH_BYTES / (plan.nbytes or 1)
+        if (rows := int(min(plan.max_rows, *most))) > len(mixed):
             yield list(islice(cycle(mixed), rows))
+
+    def _unlike(self, row: Tensors) -> _Rows:
+        ways = extreme_rows(row, self._extremes)
+        unlike = [other for rows in ways for other in islice(self._accepted(rows), 1)]
+        for other in unlike:
+            if _magnitude(other) > _magnitude(row):
+                self._comparison.expect_rough_answers(other)
+        return unlike
 
     def _accepted(self, rows: Iterable[Tensors]) -> Iterator[Tensors]:
         for row in rows:
@@ -189,8 +198,14 @@ def _same(row: Tensors, other: Tensors) -> bool:
     return all(np.array_equal(row[name], other[name]) for name in row)
 
 
+def _are_measures(answer: Tensors) -> bool:
+    """Whether every output is of floats that are not just whole numbers."""
+    return all(is_float(x) and (x != x.real.round()).any() for x in answer.values())
+
+
 def _magnitude(row: Tensors) -> float:
-    return max((float(np.abs(x).max(initial=0)) for x in row.values() if is_float(x)), default=0)
+    floats = (x[np.isfinite(x)] for x in row.values() if is_float(x))
+    return max((float(np.abs(x).max(initial=0)) for x in floats), default=0)
 
 
 def _shortened(row: Tensors, spec: SessionSpec, padded: Collection[str]) -> Tensors:

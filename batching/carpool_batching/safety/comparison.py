@@ -88,7 +88,7 @@ class Comparison:
         return any(_has_values(x) for _, answer in self._alone.values() for x in answer.values())
 
     def expect_rough_answers(self, request: Tensors) -> None:
-        """For one so large that rounding may be all there is to its answer."""
+        """For one with values larger than the tolerances were made for."""
         self._rough.add(id(request))
 
     def fault(

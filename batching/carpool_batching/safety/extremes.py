@@ -33,8 +33,10 @@ _FLOATS: tuple[_Change, ...] = (
     lambda x, noise: x * (noise - 0.5) * 30,
     lambda x, noise: x * 0,
     lambda x, noise: x + 100 + 100 * noise,
-    lambda x, noise: x * 1e6 * noise**8,
+    lambda x, noise: x + 1e6 * (noise / noise.max()) ** 8,
     lambda x, noise: x * -1e3 * noise,
+    lambda x, noise: x * noise / 10,
+    lambda x, noise: x * noise / 300,
 )
 # A gap, which a model may fill from the rest of the batch.
 _GAP: _Change = lambda x, noise: np.where(noise == noise.max(), np.nan, x)  # noqa: E731
@@ -42,7 +44,7 @@ _GAP: _Change = lambda x, noise: np.where(noise == noise.max(), np.nan, x)  # no
 _WHOLE_NUMBERS: tuple[_Change, ...] = (
     lambda x, noise: x + 1000 * noise,
     lambda x, noise: x + 2 + 6 * noise,
-    lambda x, noise: -1 - x,
+    lambda x, noise: -11 - x,
     lambda x, noise: x + 10 + 90 * noise,
     lambda x, noise: x * 0,
     lambda x, noise: x * 0 + x.max(),

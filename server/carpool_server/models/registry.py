@@ -181,6 +181,13 @@ class Registry:
             if (served := each.signatures.get(name or each.default_signature or ""))
         )
 
+    def calls_only_graphs(self, pipeline: ServedVersion) -> bool:
+        """Whether running it now would change nothing."""
+        return all(
+            each.settings.graph or all(served.effect_free for served in each.signatures.values())
+            for each, _ in self._reached(pipeline, "", with_candidates=True)
+        )
+
     def revision(self, version: ServedVersion) -> int:
         """Changes whenever other loads would answer for the version."""
         reached = self._reached(version, "", with_candidates=False)

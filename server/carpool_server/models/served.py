@@ -29,7 +29,7 @@ class UnknownSignature(InvalidInput):
 
 @dataclass
 class ServedSignature:
-    """A check on real requests may change the last three while it serves."""
+    """A check on real requests may change its mode, note and verdict while it serves."""
 
     session: ScheduledSession
     spec: SessionSpec
@@ -38,6 +38,8 @@ class ServedSignature:
     """Why it has that mode, in a sentence for people."""
     verdict: Verdict | None = None
     """That of the batch-safety check. `None` where merging was never in question."""
+    effect_free: bool = False
+    """Whether its graph shows that a run changes nothing."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

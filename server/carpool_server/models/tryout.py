@@ -8,6 +8,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 
 from carpool_batching import (
@@ -49,10 +50,12 @@ class Tryout:
         self,
         working: ServedVersion,
         signature: str,
+        is_stateful: Callable[[ServedVersion, str], bool],
         on_switch: Callable[[Task], object] = lambda _: None,
     ) -> ScheduledSession:
         """For requests of one layout. `on_switch` gets each task that the candidate answers."""
-        return _TryingSession(self, working, signature, on_switch)
+        has_state = partial(is_stateful, self.candidate, signature)
+        return _TryingSession(self, working, signature, has_state, on_switch)
 
     def claim(self) -> bool:
         """If it is true, `release` must follow."""
@@ -91,9 +94,11 @@ class _TryingSession(ScheduledSession):
         tryout: Tryout,
         working: ServedVersion,
         signature: str,
+        has_state: Callable[[], bool],
         on_switch: Callable[[Task], object],
     ) -> None:
         self.tryout = tryout
+        self.has_state = has_state
         self.on_switch = on_switch
         self.working = working
         self._signature = signature
@@ -152,7 +157,7 @@ class _Try:
         self._tryout = session.tryout
         self._task = task
         self._old, self._new = old, new
-        self._is_stateful = bool(new[0].spec and new[0].spec.stateful)
+        self._is_stateful = session.has_state()
         # A pipeline's state is that of its models, which the working version calls too.
         self._may_repeat = not (self._is_stateful and self._tryout.candidate.settings.graph)
         self._timer: threading.Timer | None = None

@@ -82,7 +82,7 @@ def test_trouble_with_made_up_inputs_never_fails_the_load(tmp_path, trouble, iso
         assert m.signature.verdict.finding is Finding.UNVERIFIED
         assert "unverified" in m.signature.note
         assert reason in m.signature.note
-        assert [out.metadata.batch_size for out in m.run_all(REQUESTS)] == [2, 2]
+        assert [out.metadata.batch_size for out in m.run_all(REQUESTS)] == [1, 1]
         assert m.version.restarts() == 0
 
 

@@ -113,6 +113,8 @@ def test_a_pipeline_called_twice_does_not_try_a_new_version_in_one_call(served, 
 def test_a_nested_pipeline_that_is_being_tried_uses_the_requests_versions(served, root):
     assert call(served, "inner", 1).wait().y == [3]
     pipeline(root / "inner", ["scale", "scale"])
+    with (root / "inner" / "carpool.toml").open("a") as settings:
+        settings.write("\n[warmup]\nenabled = false\n")
     served.server.manager.load("inner")
     assert served.server.registry.entries["inner"].tryouts
     caller = call(served, "mixed", X)

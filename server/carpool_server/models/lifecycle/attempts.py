@@ -14,9 +14,9 @@ from carpool_server.models.discovery.found import FoundVersion
 from carpool_server.models.discovery.scanner import look_again
 from carpool_server.models.lifecycle.recipes import Recipe
 from carpool_server.models.lifecycle.version_state import Attempt, Failure
-from carpool_server.models.loading.graphs import WaitingForModels, load_graph
+from carpool_server.models.loading.graphs import WaitingForModels, load_graph, seek_an_answer
 from carpool_server.models.loading.loader import load_version
-from carpool_server.models.registry import Registry
+from carpool_server.models.registry import ModelEntry, Registry
 from carpool_server.models.served import ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 
@@ -92,10 +92,12 @@ class Loading:
     def _load(self, attempt: Attempt) -> ServedVersion:
         name, number, found = attempt.name, attempt.number, attempt.recipe.found
         settings = self.hooks.version_settings(attempt.recipe.settings, found.folder)
+        replaces = bool(self.registry.entries.get(name, ModelEntry(name=name)).versions)
         if found.path is None:
             served = load_graph(name, number, settings, self.registry, self.scheduler)
+            if replaces:
+                seek_an_answer(served, self.registry)
         else:
-            replaces = name in self.registry.entries and bool(self.registry.entries[name].versions)
             served = load_version(
                 name,
                 number,

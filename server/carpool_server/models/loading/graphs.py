@@ -1,9 +1,19 @@
 """Serves a model whose settings have a `[graph]`: a pipeline of other served models."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
+from time import monotonic
 
-from carpool_batching import BatchingOptions, Code, Result, Scheduler, SessionError
+from carpool_batching import (
+    BatchingOptions,
+    Code,
+    Result,
+    RunOptions,
+    Scheduler,
+    SessionError,
+    made_up_feeds,
+)
 from carpool_batching.graph import (
     Argument,
     Callee,
@@ -66,6 +76,15 @@ def load_graph(
         meters=meters,
         trouble=lambda: _trouble(registry, graph, session, {}),
     )
+
+
+def seek_an_answer(pipeline: ServedVersion, registry: Registry) -> None:
+    """Sends it one made-up request, if that can do no harm, so that it need not be tried out."""
+    warmup, signature = pipeline.settings.warmup, pipeline.signature()
+    if warmup.enabled and registry.calls_only_graphs(pipeline):
+        options = RunOptions(deadline=monotonic() + warmup.timeout_s)
+        with suppress(SessionError):
+            signature.session.run(made_up_feeds(signature.spec), options=options)
 
 
 def called_models(graph: GraphSettings) -> tuple[str, ...]:
@@ -203,8 +222,9 @@ def _callee(registry: Registry, node: NodeSettings, version: ServedVersion) -> C
         session = version.signature(node.signature or "").session
     except SessionError as error:
         raise SessionError(Code.FAILED_PRECONDITION, error.message) from None
-    tryout = registry.tryout(version, node.version, node.label or "")
-    rival = partial(tryout.session, version, node.signature or "") if tryout else None
+    rival = None
+    if tryout := registry.tryout(version, node.version, node.label or ""):
+        rival = partial(tryout.session, version, node.signature or "", registry.is_stateful)
     return Callee(session, partial(_count, version.meters), rival)
 
 

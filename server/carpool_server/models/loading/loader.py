@@ -140,9 +140,9 @@ def _served(
     if choice.verdict is None or not blueprint.is_checked_in_service(choice.verdict):
         queue = blueprint.queue(model, choice.mode, **queueing)
         assert queue.spec is not None
-        return ServedSignature(queue, queue.spec, *choice)
+        return ServedSignature(queue, queue.spec, *choice, blueprint.effect_free)
     checked = blueprint.checked_queue(model, choice.verdict, **queueing)
     assert checked.spec is not None
-    signature = ServedSignature(checked, checked.spec, *choice)
+    signature = ServedSignature(checked, checked.spec, *choice, effect_free=True)
     checked.on_verdict = partial(revise, signature)
     return signature

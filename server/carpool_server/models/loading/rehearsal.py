@@ -11,7 +11,6 @@ from carpool_batching import (
     Tensors,
     made_up_feeds,
 )
-from carpool_batching.closeness import gap
 from carpool_batching.errors import as_session_error, raised_type
 from carpool_batching.trial import run_together
 from carpool_server.backends import LoadError
@@ -68,17 +67,11 @@ class Rehearsal:
 
     def _run_made_up(self, key: str, blueprint: Blueprint, seek_an_answer: bool) -> None:
         sessions, mode = self._sessions(key, self._made_up_seconds), self.choices[key].mode
-        was_run = warm_with_made_up_inputs(blueprint, mode, sessions)
-        # The batch-safety check looks for state in every other mode that has inputs made up.
-        may_have_state = mode == "map" and was_run and self._settings.batching.safety_check
-        if may_have_state or (seek_an_answer and blueprint.effect_free and not self.answered):
+        warm_with_made_up_inputs(blueprint, mode, sessions)
+        if seek_an_answer and blueprint.effect_free and not self.answered:
             with suppress(SessionError):
-                queue, feeds = (
-                    blueprint.trial_queue(sessions[0], "off"),
-                    made_up_feeds(blueprint.spec),
-                )
-                one, other = run_together(queue, [feeds, feeds])
-                self.unsteady |= {name for name in one if gap([one[name]], [other[name]]).size > 1}
+                queue = blueprint.trial_queue(sessions[0], "off")
+                run_together(queue, [made_up_feeds(blueprint.spec)])
 
     def _refuse_faulty_code(self) -> None:
         error = self.first_error

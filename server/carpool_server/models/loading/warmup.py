@@ -14,10 +14,10 @@ from carpool_server.models.loading.samples import Sample
 from carpool_server.models.served import Mode
 
 
-def warm_with_made_up_inputs(blueprint: Blueprint, mode: Mode, copies: Iterable[Session]) -> bool:
-    """Does nothing, and returns False, unless rows are declared independent. It never fails."""
+def warm_with_made_up_inputs(blueprint: Blueprint, mode: Mode, copies: Iterable[Session]) -> None:
+    """Does nothing unless rows are declared independent, and never fails."""
     if blueprint.settings.batching.mode == "off" or blueprint.spec.why_not_batchable():
-        return False
+        return
 
     def warm(queue: QueuedSession) -> None:
         with suppress(SessionError):
@@ -25,7 +25,6 @@ def warm_with_made_up_inputs(blueprint: Blueprint, mode: Mode, copies: Iterable[
             _run_each_size(queue, row, _allowed_sizes(blueprint, mode) or [1])
 
     _on_each(warm, [blueprint.trial_queue(copy, mode) for copy in copies])
-    return True
 
 
 def warm_with_samples(
