@@ -186,7 +186,7 @@ def filled_from_the_batch(x):
     ("function", "spec"),
     [
         (quantised_label, ROWS),
-        (lambda x: x / 255 if x.max() > 2 else x, ROWS),
+        (lambda x: x / 255 if x.max() > 5000 else x, ROWS),
         (lambda x: x - min(x.min(), 0), ROWS),
         (filled_from_the_batch, ROWS),
         (lambda x: np.where(np.arange(len(x))[:, None] < 100, x, 0), ROWS),

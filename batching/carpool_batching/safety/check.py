@@ -15,7 +15,7 @@ from carpool_batching.layout import flatten
 from carpool_batching.made_up import made_up_rows, other_lengths
 from carpool_batching.options import BatchingOptions
 from carpool_batching.queued_session import DEFAULT_BATCHING, common_rows
-from carpool_batching.safety.comparison import Comparison
+from carpool_batching.safety.comparison import Comparison, has_gaps
 from carpool_batching.safety.extremes import Extremes, extreme_rows
 from carpool_batching.safety.verdict import Finding, Verdict
 from carpool_batching.session import Session, Tensors
@@ -122,10 +122,13 @@ class _Check:
         mixed: list[Tensors] = []
         for row in even[:_ROWS]:
             unlike = self._unlike(row)
-            mixed = [*_interleaved(even, unlike), row]
+            # A NaN fails every comparison, and so would hide what the other rows show.
+            finite = [other for other in unlike if not has_gaps(other)]
+            mixed = [*_interleaved(even, finite), row]
             yield mixed
+            yield from ([*even[:_ROWS], other] for other in unlike if has_gaps(other))
             if len(mixed) > plan.max_rows:  # It ran in parts, so not all met an ordinary row.
-                yield from ([row, other] for other in unlike)
+                yield from ([row, other] for other in finite)
             # A label hides most changes, so it takes more rows to show one.
             affordable -= len(mixed) + len(unlike)
             if not unlike or affordable < 0 or _are_measures(self._comparison.alone(row)):

@@ -179,8 +179,7 @@ class Comparison:
         labels_changed = 0
         for request, answer in suspects:
             # What a kernel makes of NaN depends on the row's place in its vector registers.
-            has_gaps = not all(np.isfinite(x).all() for x in request.values() if is_float(x))
-            if has_gaps or id(request) in self._rough:
+            if has_gaps(request) or id(request) in self._rough:
                 continue
             alone, floats = self.alone(request), is_float(answer[name])
             # One small value does not show how large those were that it is left over from.
@@ -213,6 +212,10 @@ class Comparison:
                 yield self._run([{name: nudge(x) for name, x in request.items()}])[0]
             except SessionError:  # It left the range that the model takes.
                 continue
+
+
+def has_gaps(request: Tensors) -> bool:
+    return not all(np.isfinite(x).all() for x in request.values() if is_float(x))
 
 
 def _distinct(requests: Sequence[Tensors], places: Iterable[int]) -> list[int]:

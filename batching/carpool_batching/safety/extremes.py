@@ -35,6 +35,7 @@ _FLOATS: tuple[_Change, ...] = (
     lambda x, noise: x + 100 + 100 * noise,
     lambda x, noise: x + 1e6 * (noise / noise.max()) ** 8,
     lambda x, noise: x * -1e3 * noise,
+    lambda x, noise: x + 1 + 2 * noise,
     lambda x, noise: x * noise / 10,
     lambda x, noise: x * noise / 300,
 )
