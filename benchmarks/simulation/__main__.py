@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from benchmarks.simulation.cases import CASES
-from carpool_batching.cpus import usable_cpus
+from carpool_batching.core.cpus import usable_cpus
 
 FLOOR = 0.95
 

@@ -12,11 +12,11 @@ from functools import cache, partial
 from benchmarks.simulation.machines import Machine
 from benchmarks.simulation.traffic import Traffic
 from carpool_batching import BatchingOptions, BatchingSession, FunctionSession, Instances
-from carpool_batching.backlog import Backlog
-from carpool_batching.layout import TensorInfo
+from carpool_batching.core.layout import TensorInfo
+from carpool_batching.core.options import DEFAULT_POOL
+from carpool_batching.core.task import Plan, Task
 from carpool_batching.policy import Batch
-from carpool_batching.pool import DEFAULT_POOL
-from carpool_batching.task import Plan, Task
+from carpool_batching.scheduling.backlog import Backlog
 
 
 @dataclass

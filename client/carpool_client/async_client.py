@@ -11,9 +11,9 @@ from carpool_client.async_mapping import AsyncMap, Sender
 from carpool_client.channel import Channels, Tls
 from carpool_client.errors import error_of
 from carpool_client.exchange import MapPlan
-from carpool_client.replicas import DEFAULT_RETRIES, Pause, Replicas, Steps, T
 from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
+from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
 from carpool_client.steps import Methods
 
 
@@ -35,7 +35,7 @@ class AsyncClient:
             raise forking.refusal()
         self._channels = Channels(grpc.aio, address, tls, token)
         forking.async_clients.add(self._channels)
-        self._replicas = Replicas(len(self._channels.all), retries)
+        self._replicas = Servers(len(self._channels.all), retries)
         self._methods = Methods(self._replicas)
 
     async def run(

@@ -17,9 +17,9 @@ from carpool_client import forking
 from carpool_client.channel import Channels
 from carpool_client.errors import CarpoolError, Unavailable, error_for, error_of
 from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
-from carpool_client.replicas import Deadline, Replicas, Steps
 from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
+from carpool_client.servers import Deadline, Servers, Steps
 
 
 class _Call(NamedTuple):
@@ -87,7 +87,7 @@ class Sender:
     def __init__(
         self,
         channels: Channels,
-        replicas: Replicas,
+        replicas: Servers,
         make_plan: Callable[[], Awaitable[MapPlan]],
         do: Callable[[Steps[Outputs]], Coroutine[Any, Any, Outputs]],
     ) -> None:

@@ -13,7 +13,7 @@ import grpc
 
 from carpool_client.channel import Channels
 from carpool_client.errors import CarpoolError, error_for, error_of
-from carpool_client.replicas import Pause, Rpc, Steps
+from carpool_client.servers import Pause, Rpc, Steps
 
 
 class _Job(NamedTuple):

@@ -10,9 +10,9 @@ from carpool_client import forking
 from carpool_client.channel import Channels, Tls
 from carpool_client.errors import error_of
 from carpool_client.mapping import Map
-from carpool_client.replicas import DEFAULT_RETRIES, Pause, Replicas, Steps, T
 from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
+from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
 from carpool_client.steps import Methods
 
 
@@ -38,7 +38,7 @@ class Client:
         if forking.forked_while_busy:
             raise forking.refusal()
         self._channels = Channels(grpc, address, tls, token)
-        self._replicas = Replicas(len(self._channels.all), retries)
+        self._replicas = Servers(len(self._channels.all), retries)
         self._methods = Methods(self._replicas)
 
     def run(

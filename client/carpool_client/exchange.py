@@ -12,9 +12,9 @@ from typing import Generic, TypeAlias, TypeVar
 import grpc
 
 from carpool_client.errors import CarpoolError, Unavailable, error_for
-from carpool_client.replicas import Deadline, Replicas, Steps
 from carpool_client.requests import Feeds, RequestEncoder
 from carpool_client.results import Outputs, read_outputs
+from carpool_client.servers import Deadline, Servers, Steps
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.wire import field_start
 
@@ -51,7 +51,7 @@ class MapPlan:
 
 
 def resend(
-    replicas: Replicas,
+    replicas: Servers,
     plan: MapPlan,
     failed: int,
     error: Unavailable,

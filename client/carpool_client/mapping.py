@@ -19,9 +19,9 @@ from carpool_client.background import Background
 from carpool_client.channel import Channels
 from carpool_client.errors import Unavailable, error_of
 from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
-from carpool_client.replicas import Deadline, Replicas
 from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
+from carpool_client.servers import Deadline, Servers
 
 
 class _Call:
@@ -131,7 +131,7 @@ class _Stream:
 class _Sender:
     """Opens a stream for an address's first element, and another after that has ended."""
 
-    def __init__(self, channels: Channels, replicas: Replicas, plan: MapPlan) -> None:
+    def __init__(self, channels: Channels, replicas: Servers, plan: MapPlan) -> None:
         self._channels = channels
         self._replicas = replicas
         self._plan = plan
@@ -176,7 +176,7 @@ class Map(ParallelMap[Outputs]):
     def __init__(
         self,
         channels: Channels,
-        replicas: Replicas,
+        replicas: Servers,
         plan: MapPlan,
         inputs: Iterable[Feeds],
         num_parallel_calls: int,

@@ -7,8 +7,8 @@ import grpc
 import numpy as np
 
 from carpool_batching import InvalidInput, TensorSpec
-from carpool_batching.casting import cast, means_the_same
-from carpool_batching.dtypes import NUMPY_DTYPES, Array, as_array
+from carpool_batching.core.casting import cast, means_the_same
+from carpool_batching.core.dtypes import NUMPY_DTYPES, Array, as_array
 from carpool_client.errors import InvalidArgument
 from carpool_client.results import ModelInfo
 from carpool_protos.tensors import encode_tensor

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from carpool_batching import CloseReason, RunMetadata, TensorSpec
-from carpool_batching.dtypes import Array
+from carpool_batching.core.dtypes import Array
 from carpool_protos.tensors import DTYPE_NAMES, from_tensor
 from carpool_protos.v1 import inference_pb2 as pb
 

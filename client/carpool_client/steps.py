@@ -14,7 +14,6 @@ from carpool_client.errors import (
     Unavailable,
 )
 from carpool_client.exchange import MapPlan
-from carpool_client.replicas import Deadline, Pause, Replicas, Steps
 from carpool_client.requests import (
     Feeds,
     Header,
@@ -32,6 +31,7 @@ from carpool_client.results import (
     read_outputs,
     read_statuses,
 )
+from carpool_client.servers import Deadline, Pause, Servers, Steps
 from carpool_protos.v1 import inference_pb2 as pb
 
 _READY_POLL_SECONDS = 0.05
@@ -39,7 +39,7 @@ _READY_TRY_SECONDS = 2.0
 
 
 class Methods:
-    def __init__(self, replicas: Replicas) -> None:
+    def __init__(self, replicas: Servers) -> None:
         self._replicas = replicas
         # Threads share it without a lock. At worst two of them ask for the same description.
         self._models: dict[tuple[str, Version], ModelInfo] = {}

@@ -3,11 +3,11 @@
 import numpy as np
 
 from carpool_batching import Code, Result, RunMetadata, Scheduler, SessionError
-from carpool_batching.layout import unflatten
-from carpool_batching.result import CloseReason
-from carpool_server.gateway import Gateway
-from carpool_server.models.registry import Registry
-from carpool_server.models.served import ServedVersion
+from carpool_batching.core.layout import unflatten
+from carpool_batching.core.result import CloseReason
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.registry import Registry
+from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ModelSettings
 
 LIMIT = 2**16

@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from carpool_server.backends import LoadError
-from carpool_server.backends.onnx_file import read_onnx_file
+from carpool_server.backends.onnx.file import read_onnx_file
 from carpool_server.backends.protobuf_wire import Message, encode
-from carpool_server.cli.model_server.warmup import _masked_crc32c, read_records
-from carpool_server.protocols import wire
+from carpool_server.dropin.tf_serving.warmup import _masked_crc32c, read_records
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.tf_serving.messages import PredictionLog
 from carpool_server.protocols.tf_serving.tensors import read_tensors
 from fuzz.targets import common

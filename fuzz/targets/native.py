@@ -1,7 +1,7 @@
 """`Run` with its template cache, and `RunStream`, against protobuf's own parser."""
 
 from carpool_protos.v1 import inference_pb2 as pb
-from carpool_server.protocols import wire
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.native.codec import RunDecoder, encode_response
 from carpool_server.protocols.native.stream import RUN_STREAM
 from fuzz.targets import common

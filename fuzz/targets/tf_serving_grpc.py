@@ -1,6 +1,6 @@
 """`Predict` with its template cache, and `MultiInference`, whose input is also `Classify`'s."""
 
-from carpool_server.protocols import wire
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.tf_serving import messages, tensors
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.examples import read_examples

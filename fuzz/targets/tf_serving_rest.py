@@ -3,8 +3,8 @@
 import json
 
 from carpool_batching import SessionSpec, TensorSpec
-from carpool_batching.layout import flatten
-from carpool_server.protocols.json_body import dumps
+from carpool_batching.core.layout import flatten
+from carpool_server.protocols.common.json_body import dumps
 from carpool_server.protocols.tf_serving import json_tensors
 from carpool_server.protocols.tf_serving.examples import read_examples
 from fuzz.targets import common

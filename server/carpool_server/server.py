@@ -12,24 +12,24 @@ from typing import Any, Self
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from carpool_batching import PoolOptions, Scheduler, SessionError
-from carpool_server.access import Access
-from carpool_server.gateway import Gateway
 from carpool_server.models.manager import LoadHooks, ModelManager
-from carpool_server.models.registry import Registry
 from carpool_server.models.sources import Source
-from carpool_server.observability.health import Health
 from carpool_server.observability.metrics import ServerCollector
 from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
 from carpool_server.observability.turned_away import TurnedAway
 from carpool_server.protocols import kserve, native, tf_serving
+from carpool_server.serving.access import Access
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.health import Health
+from carpool_server.serving.registry import Registry
 from carpool_server.settings import ServerSettings
+from carpool_server.transports.aiohttp.port import HttpPort
 from carpool_server.transports.calls import Endpoints
-from carpool_server.transports.fast_lane import replies_together
-from carpool_server.transports.grpc_port import GrpcPort
-from carpool_server.transports.grpc_standard import HEALTH_METHODS
-from carpool_server.transports.http_port import HttpPort
+from carpool_server.transports.grpcio.fast_lane import replies_together
+from carpool_server.transports.grpcio.port import GrpcPort
+from carpool_server.transports.grpcio.standard import HEALTH_METHODS
 from carpool_server.transports.ports import Listening, address
 from carpool_server.transports.tls import read_tls
 

@@ -19,7 +19,7 @@ from carpool_batching import (
     Result,
     Scheduler,
 )
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 from support.sessions import Caller, RecordingSession, Rig
 
 POISON = -7

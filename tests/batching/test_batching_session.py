@@ -20,10 +20,10 @@ from carpool_batching import (
     Signature,
     TensorSpec,
 )
-from carpool_batching.backlog import MAX_SIGNATURES
-from carpool_batching.dtypes import NUMPY_DTYPES
-from carpool_batching.layout import TensorInfo
-from carpool_batching.task import CallbackTask
+from carpool_batching.core.dtypes import NUMPY_DTYPES
+from carpool_batching.core.layout import TensorInfo
+from carpool_batching.core.task import CallbackTask
+from carpool_batching.scheduling.backlog import MAX_SIGNATURES
 from support.clock import TICK, FakeClock
 from support.sessions import Caller, RecordingSession, Rig, drain, floats, threadless
 

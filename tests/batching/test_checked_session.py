@@ -18,7 +18,7 @@ from carpool_batching import (
 )
 from carpool_batching.safety import CheckedSession
 from carpool_batching.safety.checked_session import EVIDENCE_REQUESTS, RUNS_PER_SPOT_CHECK
-from carpool_batching.trial import run_together
+from carpool_batching.scheduling.trial import run_together
 from support.clock import FakeClock
 from support.sessions import PATIENCE
 

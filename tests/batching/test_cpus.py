@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from carpool_batching.cpus import usable_cpus
+from carpool_batching.core.cpus import usable_cpus
 
 VERSION_1 = {"cpu/cpu.cfs_period_us": "100000"}
 SERVICE = {"membership": "1:name=other:/x\n0::/slice/unit"}

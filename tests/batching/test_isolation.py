@@ -14,8 +14,8 @@ from carpool_batching import (
     SessionError,
     SessionSpec,
     TensorSpec,
-    runner,
 )
+from carpool_batching.scheduling import runner
 from support.sessions import Caller, RecordingSession, Rig, floats
 
 

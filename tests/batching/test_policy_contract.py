@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 from carpool_batching import BatchingOptions, BatchingSession, CloseReason, Code, Drop
-from carpool_batching.backlog import OLDEST_FIRST_EVERY
 from carpool_batching.policy import Policy, Run, Shed, Wait
+from carpool_batching.scheduling.backlog import OLDEST_FIRST_EVERY
 from support.clock import TICK
 from support.sessions import Caller, RecordingSession, Rig, floats
 

@@ -14,7 +14,7 @@ from carpool_batching import (
     QueuedSession,
     Scheduler,
 )
-from carpool_batching.pool import LONG_RUN_SECONDS, PoolUsage
+from carpool_batching.scheduling.pool import LONG_RUN_SECONDS, PoolUsage
 from support.clock import FakeClock
 from support.sessions import (
     PATIENCE,
@@ -144,7 +144,7 @@ class TestFairness:
     def scheduler(self):
         return threadless()
 
-    def tenant(self, scheduler, seconds, requests):
+    def user(self, scheduler, seconds, requests):
         def costly(x):
             scheduler.clock.advance(seconds)
             return {"y": x}
@@ -156,15 +156,15 @@ class TestFairness:
         return model, session
 
     def test_a_pool_is_shared_by_compute_time_not_by_runs(self, scheduler):
-        heavy, _ = self.tenant(scheduler, 16, requests=100)
-        light, _ = self.tenant(scheduler, 1, requests=100)
+        heavy, _ = self.user(scheduler, 16, requests=100)
+        light, _ = self.user(scheduler, 1, requests=100)
         for _ in range(4 * 17):
             scheduler.step()
         assert (len(heavy.calls), len(light.calls)) == (4, 64)
 
     def test_a_light_caller_waits_for_one_heavy_run_at_most(self, scheduler):
-        self.tenant(scheduler, 16, requests=100)
-        _, light = self.tenant(scheduler, 1, requests=0)
+        self.user(scheduler, 16, requests=100)
+        _, light = self.user(scheduler, 1, requests=0)
         for _ in range(10):
             scheduler.step()
             caller = Caller(light, floats(1))
@@ -172,16 +172,16 @@ class TestFairness:
             assert caller.done
 
     def test_time_spent_idle_earns_no_credit(self, scheduler):
-        busy, _ = self.tenant(scheduler, 1, requests=100)
+        busy, _ = self.user(scheduler, 1, requests=100)
         for _ in range(50):
             scheduler.step()
-        self.tenant(scheduler, 1, requests=100)
+        self.user(scheduler, 1, requests=100)
         for _ in range(20):
             scheduler.step()
         assert len(busy.calls) - 50 in (9, 10)
 
     def test_usage_adds_up_the_time_in_runs(self, scheduler):
-        self.tenant(scheduler, 2, requests=3)
+        self.user(scheduler, 2, requests=3)
         drain(scheduler)
         assert scheduler.usage() == {"default": PoolUsage(0, 0, 6)}
 

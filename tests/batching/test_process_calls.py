@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from carpool_batching import Code, InvalidInput, RunOptions, SessionError, WorkerProcess
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES
 from support.child_models import SPEC, two_signatures
 
 

@@ -13,9 +13,9 @@ from carpool_batching import (
     check_batch_safety,
     made_up_feeds,
 )
-from carpool_batching.dtypes import NUMPY_DTYPES, dtype_name
-from carpool_batching.made_up import made_up_rows
+from carpool_batching.core.dtypes import NUMPY_DTYPES, dtype_name
 from carpool_batching.safety import Extremes
+from carpool_batching.safety.made_up import made_up_rows
 
 # The models here meet extreme values.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

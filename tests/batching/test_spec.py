@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from carpool_batching import InvalidInput, SessionSpec, TensorSpec
-from carpool_batching.layout import TensorInfo
+from carpool_batching.core.layout import TensorInfo
 
 ROWS = TensorSpec("float32", (None, 2))
 INPUTS = {

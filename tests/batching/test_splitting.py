@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from carpool_batching import CloseReason, Code, Drop, InvalidInput, RunMetadata, fan_out
+from carpool_batching import CloseReason, Code, Drop, InvalidInput, RunMetadata
+from carpool_batching.wrappers import fan_out
 from support.sessions import Rig, floats
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from carpool_batching import FunctionSession, InvalidInput
-from carpool_batching.casting import cast
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, as_strings, dtype_name
-from carpool_batching.layout import TensorInfo, flatten, make_layout, unflatten
+from carpool_batching.core.casting import cast
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, as_strings, dtype_name
+from carpool_batching.core.layout import TensorInfo, flatten, make_layout, unflatten
 
 GRID = np.arange(6).reshape(2, 3)
 

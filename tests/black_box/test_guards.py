@@ -16,7 +16,7 @@ import pytest
 from benchmarks.harness import calls
 from carpool_client import CarpoolError, Client
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadOptions, backend_for
-from carpool_server.gateway import Request
+from carpool_server.serving.gateway import Request
 from carpool_server.transports.calls import Endpoints
 from support import models
 from support.kserve import python_model, rest

@@ -12,8 +12,9 @@ import pytest
 from grpc import StatusCode
 
 from carpool_batching import Code, SessionError
-from carpool_client import InternalError, InvalidArgument, Unavailable, replicas
-from carpool_client.replicas import DEFAULT_RETRIES, Deadline, Pause, Replicas
+from carpool_client import InternalError, InvalidArgument, Unavailable
+from carpool_client import servers as replicas
+from carpool_client.servers import DEFAULT_RETRIES, Deadline, Pause, Servers
 from support.scripted import HOLD, RAISE, eventually, scripted_server
 from support.sessions import PATIENCE
 
@@ -129,7 +130,7 @@ def until_it_gives_up(monkeypatch, count, timeout, seconds_a_call=0.0):
     clock, tried, pauses = mock.Mock(now=0.0), [], []
     clock.monotonic = lambda: clock.now
     monkeypatch.setattr(replicas, "time", clock)
-    steps = Replicas(count, DEFAULT_RETRIES).call("Run", b"", Deadline(timeout))
+    steps = Servers(count, DEFAULT_RETRIES).call("Run", b"", Deadline(timeout))
     step = next(steps)
     with contextlib.suppress(Unavailable):
         while True:

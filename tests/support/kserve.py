@@ -12,7 +12,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 from support import models
 
 SAMPLES = {

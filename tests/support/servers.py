@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from carpool_server.models.sources import parse_sources
 from carpool_server.server import Server
 from carpool_server.settings import ServerSettings
-from carpool_server.transports import fast_lane
+from carpool_server.transports.grpcio import fast_lane
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 
 DTYPES = list(NUMPY_DTYPES)
 SHAPES = [(), (0,), (2, 0, 3), (4,), (2, 2)]

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 from carpool_protos import foreign
-from carpool_server.cli.model_server.flags import parse_flags
-from carpool_server.cli.model_server.server import ModelServer
-from carpool_server.cli.model_server.setup import work_out
-from carpool_server.models.registry import ModelEntry
+from carpool_server.dropin.tf_serving.flags import parse_flags
+from carpool_server.dropin.tf_serving.server import ModelServer
+from carpool_server.dropin.tf_serving.setup import work_out
 from carpool_server.protocols.tf_serving import messages as pb
+from carpool_server.serving.registry import ModelEntry
 from support import models
 from support.kserve import python_model
 from support.tensors import echo_models

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from carpool_batching.scheduled import ScheduledSession
-from carpool_batching.task import Outcome
+from carpool_batching.core.task import Outcome
+from carpool_batching.scheduling.scheduled import ScheduledSession
 
 
 class GraphError(ValueError):

@@ -7,16 +7,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from carpool_batching.dtypes import NUMPY_DTYPES, as_strings
-from carpool_batching.errors import Code, InvalidInput, SessionError
+from carpool_batching.core.dtypes import NUMPY_DTYPES, as_strings
+from carpool_batching.core.errors import Code, InvalidInput, SessionError
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of
+from carpool_batching.core.session import RunOptions
+from carpool_batching.core.task import Plan
 from carpool_batching.graph.definition import Graph, GraphError
 from carpool_batching.graph.program import Program, program_for
 from carpool_batching.graph.types import Types
-from carpool_batching.graph.wiring import Source, Wiring, listed, producers
-from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of
-from carpool_batching.scheduled import ScheduledSession
-from carpool_batching.session import RunOptions
-from carpool_batching.task import Plan
+from carpool_batching.graph.wiring import Origin, Wiring, listed, producers
+from carpool_batching.scheduling.scheduled import ScheduledSession
 
 # Callers choose shapes and fetches, so what is remembered about them needs a bound.
 _MAX_REMEMBERED = 1024
@@ -92,7 +92,7 @@ class Instance:
         return plan, [inputs[name].buffer for name in names]
 
     def results(
-        self, program: Program, values: Mapping[Source, Value]
+        self, program: Program, values: Mapping[Origin, Value]
     ) -> tuple[Layout, list[Buffer]]:
         layout, buffers = [], []
         for name, source in program.results.items():

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from carpool_batching.errors import SessionError, as_outcome
+from carpool_batching.core.errors import SessionError, as_outcome
 from carpool_batching.graph.definition import Callee, Node
 
 

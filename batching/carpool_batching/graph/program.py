@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from carpool_batching.graph.wiring import ATTRS, Source, Wiring, producers
+from carpool_batching.graph.wiring import ATTRS, Origin, Wiring, producers
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    inputs: Mapping[str, Source]
+    inputs: Mapping[str, Origin]
     """All but the constants."""
     outputs: tuple[str, ...]
     """Those that something reads."""
@@ -22,9 +22,9 @@ class Program:
     steps: Mapping[str, Step]
     waits: Mapping[str, int]
     """For how many nodes each node waits."""
-    readers: Mapping[Source, int]
+    readers: Mapping[Origin, int]
     """How many inputs and results read each tensor."""
-    results: Mapping[str, Source]
+    results: Mapping[str, Origin]
     """In the order of their names, as in a layout."""
 
 

@@ -6,21 +6,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
-from carpool_batching.errors import SessionClosed, SessionError
+from carpool_batching.core.errors import SessionClosed, SessionError
+from carpool_batching.core.layout import Layout
+from carpool_batching.core.observer import Drop, GuardedObserver, Observer, RunReport
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.result import CloseReason
+from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions
+from carpool_batching.core.spec import SessionSpec
+from carpool_batching.core.task import Outcome, Plan, Task
 from carpool_batching.graph.definition import Graph
 from carpool_batching.graph.instance import GraphPlan, Instance
 from carpool_batching.graph.pins import Pins
-from carpool_batching.graph.run import Run
-from carpool_batching.layout import Layout
-from carpool_batching.observer import Drop, GuardedObserver, Observer, RunReport
-from carpool_batching.options import BatchingOptions
-from carpool_batching.queued_session import DEFAULT_BATCHING, checked_plan, settle_strings
-from carpool_batching.result import CloseReason
-from carpool_batching.scheduled import ScheduledSession
-from carpool_batching.scheduler import Scheduler
-from carpool_batching.session import DEFAULT_OPTIONS, RunOptions
-from carpool_batching.spec import SessionSpec
-from carpool_batching.task import Outcome, Plan, Task
+from carpool_batching.graph.traversal import Traversal
+from carpool_batching.scheduling.scheduled import ScheduledSession
+from carpool_batching.scheduling.scheduler import Scheduler
+from carpool_batching.wrappers.queued import DEFAULT_BATCHING, checked_plan, settle_strings
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class GraphSession(ScheduledSession):
         # Guards the fields below it. It is never held while calling out.
         self._changed = threading.Condition(threading.Lock())
         self._closed = False
-        self._runs: set[Run] = set()
+        self._runs: set[Traversal] = set()
         self._rows = self._bytes = 0
         # The threads that are inside callers' callbacks, which `close` waits for too.
         self._delivering: list[int] = []
@@ -72,7 +72,7 @@ class GraphSession(ScheduledSession):
     def enqueue(self, task: Task) -> None:
         if task.plan.strings:
             settle_strings(task)
-        run = Run(self._instance, task, self.scheduler, self._end)
+        run = Traversal(self._instance, task, self.scheduler, self._end)
         try:
             if run.owns_pins:
                 self._pin(run.pins)
@@ -117,7 +117,7 @@ class GraphSession(ScheduledSession):
                 sessions = (callee.session for callee in pins.take(instance, instance.nodes))
                 instances += [s._instance for s in sessions if isinstance(s, GraphSession)]
 
-    def _admit(self, run: Run) -> bool:
+    def _admit(self, run: Traversal) -> bool:
         with self._changed:
             if self._closed:
                 raise SessionClosed
@@ -129,7 +129,7 @@ class GraphSession(ScheduledSession):
             self._rows, self._bytes = rows, nbytes
             return True
 
-    def _end(self, run: Run, outcome: Outcome) -> None:
+    def _end(self, run: Traversal, outcome: Outcome) -> None:
         request, thread = run.request, threading.get_ident()
         run.release_pins()
         # Its place is free before the caller has the answer, so one that comes straight back fits.

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from carpool_batching.casting import cast
-from carpool_batching.dtypes import STRING_DTYPES, Array, as_array, dtype_name
-from carpool_batching.errors import InvalidInput
+from carpool_batching.core.casting import cast
+from carpool_batching.core.dtypes import STRING_DTYPES, Array, as_array, dtype_name
+from carpool_batching.core.errors import InvalidInput
+from carpool_batching.core.spec import SessionSpec, TensorSpec
 from carpool_batching.graph.definition import Graph, GraphError, Output
-from carpool_batching.graph.wiring import ARGUMENTS, ATTRS, Source, Wiring, listed
-from carpool_batching.spec import SessionSpec, TensorSpec
+from carpool_batching.graph.wiring import ARGUMENTS, ATTRS, Origin, Wiring, listed
 
 
 class _Type(NamedTuple):
@@ -86,7 +86,7 @@ class Types:
         for name in self._wiring.inputs[node]:
             self._check_wire(node, name, specs)
         for name in outputs:
-            self._type_of(Source(node, name), "the graph", specs)
+            self._type_of(Origin(node, name), "the graph", specs)
 
     def recheck_all(self, specs: Mapping[str, SessionSpec | None]) -> None:
         for node in self._wiring.inputs:
@@ -116,7 +116,7 @@ class Types:
                     f"node {node!r}: input {name!r} is required, but {sources[name]} is optional"
                 )
 
-    def _may_be_absent(self, source: Source) -> bool:
+    def _may_be_absent(self, source: Origin) -> bool:
         return source.owner == ARGUMENTS and self._graph.arguments[source.name].optional
 
     def _check_wire(self, node: str, name: str, specs: Mapping[str, SessionSpec | None]) -> _Type:
@@ -133,7 +133,7 @@ class Types:
         return given.narrowed(wanted)
 
     def _type_of(
-        self, source: Source, reader: str, specs: Mapping[str, SessionSpec | None]
+        self, source: Origin, reader: str, specs: Mapping[str, SessionSpec | None]
     ) -> _Type:
         if source.owner == ARGUMENTS:
             return self._arguments[source.name]

@@ -10,7 +10,7 @@ ARGUMENTS = ""
 ATTRS = "attrs"
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     owner: str
     """A node, `ARGUMENTS` or `ATTRS`."""
     name: str
@@ -42,7 +42,7 @@ class Wiring:
         self.results = {name: self._result(name, given) for name, given in graph.results.items()}
         read = {source for sources in inputs.values() for source in sources.values()}
         for name in graph.attrs:
-            if Source(ATTRS, name) not in read:
+            if Origin(ATTRS, name) not in read:
                 raise GraphError(f"no node reads attribute {name!r}; its source is 'attrs.{name}'")
 
     def _check_parts(self) -> None:
@@ -56,7 +56,7 @@ class Wiring:
                     f"node {node!r} needs another name: one without dots, and not {ATTRS!r}"
                 )
 
-    def _result(self, name: str, given: str | Output) -> Source:
+    def _result(self, name: str, given: str | Output) -> Origin:
         text = given.source if isinstance(given, Output) else given
         if not text:
             raise GraphError(f"result {name!r} has no source")
@@ -67,19 +67,19 @@ class Wiring:
             raise GraphError(f"result {name!r} reads {source}, which callers may leave out")
         return source
 
-    def _source(self, text: str, reader: str) -> Source:
+    def _source(self, text: str, reader: str) -> Origin:
         graph = self._graph
         owner, _, name = text.partition(".")
         dotted = (owner in graph.nodes and name) or (owner == ATTRS and name in graph.attrs)
         if dotted and text in graph.arguments:
             raise GraphError(
-                f"{reader} reads {text!r}, which is both an argument and {Source(owner, name)}; "
+                f"{reader} reads {text!r}, which is both an argument and {Origin(owner, name)}; "
                 "rename one"
             )
         if dotted:
-            return Source(owner, name)
+            return Origin(owner, name)
         if text in graph.arguments:
-            return Source(ARGUMENTS, text)
+            return Origin(ARGUMENTS, text)
         if owner == ATTRS:
             raise GraphError(f"{reader} reads {text!r}; the attributes are {listed(graph.attrs)}")
         raise GraphError(
@@ -88,7 +88,7 @@ class Wiring:
         )
 
 
-def producers(sources: Iterable[Source]) -> list[str]:
+def producers(sources: Iterable[Origin]) -> list[str]:
     return list(dict.fromkeys(source.owner for source in sources if source.is_node))
 
 
@@ -96,7 +96,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
 
-def _in_order(inputs: dict[str, dict[str, Source]]) -> list[str]:
+def _in_order(inputs: dict[str, dict[str, Origin]]) -> list[str]:
     needs = {node: producers(sources.values()) for node, sources in inputs.items()}
     try:
         return list(TopologicalSorter(needs).static_order())

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from carpool_batching.result import CloseReason
-from carpool_batching.task import Task
+from carpool_batching.core.result import CloseReason
+from carpool_batching.core.task import Task
 
 
 @dataclass(slots=True, eq=False)

@@ -14,7 +14,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from carpool_batching.options import BatchingOptions
+from carpool_batching.core.options import BatchingOptions
 
 # Noise makes a run slower, hardly ever faster, so a young knot keeps the least of its samples.
 _YOUNG_RUNS = 2

@@ -8,11 +8,11 @@ import math
 from bisect import bisect_right
 from functools import partial
 
+from carpool_batching.core.result import CloseReason
+from carpool_batching.core.task import Task
 from carpool_batching.policy.base import Load, Run, Shed, Waiting
 from carpool_batching.policy.cost import CostModel
 from carpool_batching.policy.sizing import Sizer
-from carpool_batching.result import CloseReason
-from carpool_batching.task import Task
 
 # Runs vary, and the answer still has to travel.
 _RUN_MARGIN = 1.15

@@ -1,9 +1,9 @@
 """The classic policy: run when the batch is full, or when its oldest request has waited enough."""
 
-from carpool_batching.options import BatchingOptions
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.result import CloseReason
 from carpool_batching.policy.base import Decision, Load, Policy, Run, Wait, Waiting, first_rows
 from carpool_batching.policy.grouping import nearest_in_length
-from carpool_batching.result import CloseReason
 
 
 class FixedPolicy(Policy):

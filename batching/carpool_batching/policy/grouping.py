@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carpool_batching.options import BatchingOptions
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.task import Task
 from carpool_batching.policy.base import first_rows
-from carpool_batching.task import Task
 
 # How far into the queue to look for company.
 _LOOK_AHEAD = 512

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from carpool_batching.options import BatchingOptions
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.result import CloseReason
+from carpool_batching.core.task import Task
 from carpool_batching.policy.base import (
     Batch,
     Decision,
@@ -20,8 +22,6 @@ from carpool_batching.policy.demand import Demand
 from carpool_batching.policy.grouping import Grouper
 from carpool_batching.policy.pacing import Pacer
 from carpool_batching.policy.sizing import Sizer
-from carpool_batching.result import CloseReason
-from carpool_batching.task import Task
 
 # What a batch costs beside its run: waking a thread, and deciding. It is added to each sample, so
 # that for a very cheap model the noise of measuring cannot make small batches look good.

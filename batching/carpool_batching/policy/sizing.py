@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from carpool_batching.options import BatchingOptions
+from carpool_batching.core.options import BatchingOptions
 from carpool_batching.policy.cost import CostModel
 
 # Of sizes whose rates are this close, the largest wins: it also saves what is not measured.

@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
-from carpool_batching.layout import Buffer, Layout, TensorInfo, flatten
-from carpool_batching.session import Tensors
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo, flatten
+from carpool_batching.core.session import Tensors
 
 _PREFIX = struct.Struct("=IId")  # Bytes of head, bytes of layout, deadline.
 _SMALL_BYTES = 64 << 10  # Up to here, a copy costs less than another system call.

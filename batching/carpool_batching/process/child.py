@@ -11,12 +11,12 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from carpool_batching.errors import as_session_error
-from carpool_batching.layout import Buffer
+from carpool_batching.core.errors import as_session_error
+from carpool_batching.core.layout import Buffer
+from carpool_batching.core.session import Session
 from carpool_batching.process import messages
 from carpool_batching.process.channel import Channel, Message
 from carpool_batching.process.factory import load_factory
-from carpool_batching.session import Session
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, TypeAlias
 
-from carpool_batching.session import Session
+from carpool_batching.core.session import Session
 
 Factory: TypeAlias = Callable[[], Mapping[str, Session]]
 

@@ -14,7 +14,7 @@ import time
 import weakref
 from typing import BinaryIO
 
-from carpool_batching.layout import Buffer
+from carpool_batching.core.layout import Buffer
 from carpool_batching.process.channel import Channel, Message
 
 # Arguments: the name (for `ps`), three descriptors, then the parent's sys.path.

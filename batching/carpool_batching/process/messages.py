@@ -11,11 +11,11 @@ import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from carpool_batching.errors import Code, InvalidInput, SessionError
-from carpool_batching.layout import Buffer
+from carpool_batching.core.errors import Code, InvalidInput, SessionError
+from carpool_batching.core.layout import Buffer
+from carpool_batching.core.session import RunOptions, Tensors
+from carpool_batching.core.spec import SessionSpec, TensorSpec
 from carpool_batching.process.channel import Message, encode
-from carpool_batching.session import RunOptions, Tensors
-from carpool_batching.spec import SessionSpec, TensorSpec
 
 Specs: TypeAlias = dict[str, SessionSpec | None]
 

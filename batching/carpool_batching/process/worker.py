@@ -15,14 +15,14 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from carpool_batching.errors import Code, SessionClosed, SessionError
-from carpool_batching.layout import Buffer
+from carpool_batching.core.errors import Code, SessionClosed, SessionError
+from carpool_batching.core.layout import Buffer
+from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session, Tensors
+from carpool_batching.core.spec import SessionSpec
 from carpool_batching.process import messages
 from carpool_batching.process.backoff import Backoff
 from carpool_batching.process.factory import Factory, dump_factory
 from carpool_batching.process.handle import ChildLost, ChildProcess
-from carpool_batching.session import DEFAULT_OPTIONS, RunOptions, Session, Tensors
-from carpool_batching.spec import SessionSpec
 
 _log = logging.getLogger(__name__)
 

@@ -9,17 +9,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from carpool_batching.closeness import is_float
-from carpool_batching.errors import Code, SessionError
-from carpool_batching.layout import flatten
-from carpool_batching.made_up import made_up_rows, other_lengths
-from carpool_batching.options import BatchingOptions
-from carpool_batching.queued_session import DEFAULT_BATCHING, common_rows
+from carpool_batching.core.errors import Code, SessionError
+from carpool_batching.core.layout import flatten
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.session import Session, Tensors
+from carpool_batching.core.spec import SessionSpec
+from carpool_batching.safety.closeness import is_float
 from carpool_batching.safety.comparison import Comparison, has_gaps
 from carpool_batching.safety.extremes import Extremes, extreme_rows
+from carpool_batching.safety.made_up import made_up_rows, other_lengths
 from carpool_batching.safety.verdict import Finding, Verdict
-from carpool_batching.session import Session, Tensors
-from carpool_batching.spec import SessionSpec
+from carpool_batching.wrappers.queued import DEFAULT_BATCHING, common_rows
 
 _ROWS = 4
 _MOST_SAMPLE_ROWS = 16

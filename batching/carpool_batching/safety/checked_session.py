@@ -8,19 +8,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from carpool_batching.batching_session import BatchingSession
-from carpool_batching.errors import Code, SessionClosed, SessionError
-from carpool_batching.isolation import Outcomes
-from carpool_batching.layout import Buffer, Layout, flatten, unflatten
-from carpool_batching.options import BatchingOptions
-from carpool_batching.queued_session import QueuedSession
-from carpool_batching.result import Result
+from carpool_batching.core.errors import Code, SessionClosed, SessionError
+from carpool_batching.core.layout import Buffer, Layout, flatten, unflatten
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.result import Result
+from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session, Tensors
+from carpool_batching.core.task import Plan, Task
 from carpool_batching.safety.check import check_batch_safety
 from carpool_batching.safety.comparison import Comparison
 from carpool_batching.safety.extremes import Extremes
 from carpool_batching.safety.verdict import Finding, Verdict
-from carpool_batching.session import DEFAULT_OPTIONS, RunOptions, Session, Tensors
-from carpool_batching.task import Plan, Task
+from carpool_batching.scheduling.isolation import Outcomes
+from carpool_batching.wrappers.batching import BatchingSession
+from carpool_batching.wrappers.queued import QueuedSession
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class CheckedSession(BatchingSession):
 
     def close(self) -> None:
         self._until_closed.closed = True
-        self._tenant.close()
+        self._dispatcher.close()
         with self._busy:
             self._runner.after_answers, self.on_verdict, self._evidence = None, _ignore, []
         super().close()

@@ -12,15 +12,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from carpool_batching.batching_session import BatchingSession
-from carpool_batching.closeness import Gap, gap, is_float, tolerance
-from carpool_batching.dtypes import Array
-from carpool_batching.errors import SessionError
-from carpool_batching.options import BatchingOptions
-from carpool_batching.result import Result
+from carpool_batching.core.dtypes import Array
+from carpool_batching.core.errors import SessionError
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.result import Result
+from carpool_batching.core.session import Session, Tensors
+from carpool_batching.safety.closeness import Gap, gap, is_float, tolerance
 from carpool_batching.safety.verdict import Finding, Verdict
-from carpool_batching.session import Session, Tensors
-from carpool_batching.trial import run_together, trial_options, trial_scheduler
+from carpool_batching.scheduling.trial import run_together, trial_options, trial_scheduler
+from carpool_batching.wrappers.batching import BatchingSession
 
 # Once answers have differed: how often each way is run in all, and how many times larger than the
 # model's own noise a difference must be, in every one of those runs, to count as a leak.

@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from carpool_batching.closeness import is_float
-from carpool_batching.dtypes import Array, as_strings, dtype_name
-from carpool_batching.session import Tensors
+from carpool_batching.core.dtypes import Array, as_strings, dtype_name
+from carpool_batching.core.session import Tensors
+from carpool_batching.safety.closeness import is_float
 
 
 class Extremes(enum.Enum):

@@ -46,16 +46,16 @@ class Backend:
         return sessions
 
 
-_ONNX = Backend("onnx", reentrant=True, module="onnx_model", is_graph=True)
-_PYTHON = Backend("python", reentrant=False, module="python_model")
+_ONNX = Backend("onnx", reentrant=True, module="onnx.model", is_graph=True)
+_PYTHON = Backend("python", reentrant=False, module="python.model")
 _BY_SUFFIX = {
     ".onnx": _ONNX,
     ".py": _PYTHON,
-    ".pt2": Backend("pytorch", reentrant=True, module="torch_export", extra="torch", is_graph=True),
-    ".pt": Backend("pytorch", reentrant=True, module="torch_script", extra="torch"),
+    ".pt2": Backend("pytorch", reentrant=True, module="torch.export", extra="torch", is_graph=True),
+    ".pt": Backend("pytorch", reentrant=True, module="torch.script", extra="torch"),
 }
 _TENSORFLOW = Backend(
-    "tensorflow", reentrant=True, module="saved_model", extra="tensorflow", is_graph=True
+    "tensorflow", reentrant=True, module="tensorflow.saved_model", extra="tensorflow", is_graph=True
 )
 
 MODEL_SUFFIXES = tuple(_BY_SUFFIX)

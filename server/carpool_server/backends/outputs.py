@@ -3,7 +3,7 @@
 import numpy as np
 
 from carpool_batching import Code, InvalidInput, SessionError, TensorSpec
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array, as_strings
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array, as_strings
 
 
 def model_fault(message: str) -> SessionError:

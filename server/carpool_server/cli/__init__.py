@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from carpool_server.cli.bench import bench
-from carpool_server.cli.errors import OneLineErrors
-from carpool_server.cli.inspect import inspect
-from carpool_server.cli.run import run
-from carpool_server.cli.serve import serve
-from carpool_server.cli.terminal import say
-from carpool_server.cli.tf_serving import PASS_FLAGS_THROUGH, tf_serving
+from carpool_server.cli.bench.command import bench
+from carpool_server.cli.common.errors import OneLineErrors
+from carpool_server.cli.common.terminal import say
+from carpool_server.cli.inspect.command import inspect
+from carpool_server.cli.run.command import run
+from carpool_server.cli.serve.command import serve
+from carpool_server.cli.serve.tf_serving import PASS_FLAGS_THROUGH, tf_serving
 from carpool_server.observability.relay import relay_output
 
 app = typer.Typer(

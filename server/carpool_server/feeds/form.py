@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carpool_batching import InvalidInput, SessionSpec, Tensors, TensorSpec
-from carpool_batching.casting import means_the_same
-from carpool_batching.dtypes import Array
-from carpool_server.names import listed
+from carpool_batching.core.casting import means_the_same
+from carpool_batching.core.dtypes import Array
+from carpool_server.common.names import listed
 
 
 class Row(NamedTuple):

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from carpool_batching import InvalidInput, Tensors
-from carpool_batching.casting import cast
-from carpool_batching.dtypes import Array
+from carpool_batching.core.casting import cast
+from carpool_batching.core.dtypes import Array
 from carpool_server.feeds.form import Row, RowForm, Rows
 
 MAX_PIECE_BYTES = 2**31

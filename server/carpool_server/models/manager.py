@@ -15,8 +15,8 @@ from carpool_batching import Code, Scheduler, SessionError
 from carpool_server.models.lifecycle.attempts import LoadHooks, Loading
 from carpool_server.models.lifecycle.catalog import Catalog
 from carpool_server.models.lifecycle.supervisor import TICK_SECONDS, Supervisor
-from carpool_server.models.registry import Registry
 from carpool_server.models.sources import Source, with_configured
+from carpool_server.serving.registry import Registry
 from carpool_server.settings import ConfiguredModel, ServerSettings
 
 __all__ = ["LoadHooks", "ModelManager"]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from carpool_server.names import NAME_RULE, is_name
+from carpool_server.common.names import NAME_RULE, is_name
 from carpool_server.settings import ServerSettings
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")

@@ -16,10 +16,10 @@ from prometheus_client.utils import floatToGoString
 
 from carpool_batching import Scheduler
 from carpool_batching.safety import CheckedSession
-from carpool_server.models.registry import Registry
-from carpool_server.models.served import ServedVersion
-from carpool_server.observability.histogram import Snapshot
-from carpool_server.observability.meters import LATENCY_SPLITS, RequestMeter, RequestMeters
+from carpool_server.serving.histogram import Snapshot
+from carpool_server.serving.meters import LATENCY_SPLITS, RequestMeter, RequestMeters
+from carpool_server.serving.registry import Registry
+from carpool_server.serving.served import ServedVersion
 
 _VERSION = ["model", "version"]
 

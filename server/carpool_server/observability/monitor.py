@@ -7,10 +7,10 @@ from time import monotonic, process_time
 from typing import NamedTuple
 
 from carpool_batching import Scheduler
-from carpool_server.models.registry import Registry
-from carpool_server.observability.meters import RequestMeters, VersionMeters
 from carpool_server.observability.stalls import Stalls, throttled_seconds
-from carpool_server.observability.traffic import TICK_SECONDS, Traffic, Window
+from carpool_server.observability.traffic import TICK_SECONDS, Readings, Traffic
+from carpool_server.serving.meters import RequestMeters, VersionMeters
+from carpool_server.serving.registry import Registry
 
 
 class Vitals(NamedTuple):
@@ -36,7 +36,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="carpool-monitor", daemon=True)
         self.started = monotonic()
         # The rest is written by `tick` alone.
-        self.vitals = Window(self._read_vitals, self._read_vitals(), self.started)
+        self.vitals = Readings(self._read_vitals, self._read_vitals(), self.started)
         self._traffic: dict[VersionMeters, Traffic] = {}
         self._last_tick = self._minute_began = self.started
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
-from carpool_server.observability.health import Health
 from carpool_server.observability.page import build_page
 from carpool_server.observability.status import Status
+from carpool_server.serving.health import Health
 from carpool_server.transports.calls import Endpoints
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]

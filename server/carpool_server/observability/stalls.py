@@ -9,9 +9,9 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from carpool_server.observability.histogram import Histogram
-from carpool_server.observability.meters import SECONDS_BOUNDS
 from carpool_server.observability.metrics import add_histogram
+from carpool_server.serving.histogram import Histogram
+from carpool_server.serving.meters import SECONDS_BOUNDS
 
 # The key in `cpu.stat` under cgroup v2 and v1, and its unit.
 _THROTTLED_KEYS = {"throttled_usec": 1e-6, "throttled_time": 1e-9}

@@ -7,14 +7,14 @@ from importlib.metadata import version as installed_version
 from typing import Any, TypeAlias
 
 from carpool_batching import QueuedSession, Scheduler, TensorSpec
-from carpool_server.models.registry import ModelEntry, Registry
-from carpool_server.models.served import ServedSignature, ServedVersion
+from carpool_server.common.text import bounded_text
 from carpool_server.observability.gain import Curve, Gain, curves, gain
-from carpool_server.observability.health import Health
 from carpool_server.observability.monitor import Monitor
-from carpool_server.observability.slowest import SlowRequest
 from carpool_server.observability.traffic import TICK_SECONDS, Recent
-from carpool_server.text import bounded_text
+from carpool_server.serving.health import Health
+from carpool_server.serving.registry import ModelEntry, Registry
+from carpool_server.serving.served import ServedSignature, ServedVersion
+from carpool_server.serving.slowest import SlowRequest
 
 Json: TypeAlias = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Generic, NamedTuple, TypeVar
 
-from carpool_server.observability.histogram import Snapshot
-from carpool_server.observability.meters import VersionMeters
+from carpool_server.serving.histogram import Snapshot
+from carpool_server.serving.meters import VersionMeters
 
 TICK_SECONDS = 2
 WINDOW_TICKS = 5
@@ -15,7 +15,7 @@ _HISTORY_TICKS = 60
 ReadingT = TypeVar("ReadingT")
 
 
-class Window(Generic[ReadingT]):
+class Readings(Generic[ReadingT]):
     """The readings of the last few ticks. One thread ticks, and any may look."""
 
     def __init__(self, read: Callable[[], ReadingT], first: ReadingT, now: float) -> None:
@@ -57,7 +57,7 @@ class Traffic:
     """`since` is a time at which the version had served nothing."""
 
     def __init__(self, meters: VersionMeters, since: float) -> None:
-        self._window = Window(lambda: _totals(meters), _Totals(), since)
+        self._window = Readings(lambda: _totals(meters), _Totals(), since)
         self.history: deque[float] = deque(maxlen=_HISTORY_TICKS)
         """Requests a second in each tick, oldest first. Read a copy."""
 

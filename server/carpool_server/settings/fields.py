@@ -17,8 +17,8 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from carpool_batching.dtypes import NUMPY_DTYPES
-from carpool_server.names import NAME_RULE, is_name
+from carpool_batching.core.dtypes import NUMPY_DTYPES
+from carpool_server.common.names import NAME_RULE, is_name
 
 _BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
 MIB = _BYTE_UNITS["MiB"]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
 from carpool_batching import BatchingOptions
-from carpool_batching.pool import DEFAULT_POOL
+from carpool_batching.core.options import DEFAULT_POOL
 from carpool_server.backends import LoadOptions
 from carpool_server.settings.fields import (
     Bytes,

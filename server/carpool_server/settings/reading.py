@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from carpool_batching.pool import DEFAULT_POOL
+from carpool_batching.core.options import DEFAULT_POOL
 from carpool_server.settings.errors import SettingsError, key_text
 from carpool_server.settings.fields import MIB, Table
 from carpool_server.settings.layers import Layer, TableT, combine

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, StrictBool, model_validator
 
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 from carpool_server.settings.fields import Dtype, Shape, Table
 
 

@@ -12,7 +12,7 @@ from carpool_batching import Code, SessionError
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Guard
 from carpool_server.transports.errors import NotStarted
-from carpool_server.transports.handlers import abort
+from carpool_server.transports.grpcio.handlers import abort
 
 NO_MESSAGE = SessionError(Code.INVALID_ARGUMENT, "the call ended without a request message")
 

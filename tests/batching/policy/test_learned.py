@@ -13,10 +13,10 @@ from carpool_batching import (
     FunctionSession,
     Instances,
 )
-from carpool_batching.backlog import Backlog
-from carpool_batching.layout import TensorInfo
+from carpool_batching.core.layout import TensorInfo
+from carpool_batching.core.task import Task
 from carpool_batching.policy import Batch
-from carpool_batching.task import Task
+from carpool_batching.scheduling.backlog import Backlog
 
 
 def per_row(rows, tokens):

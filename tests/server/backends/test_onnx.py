@@ -10,7 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from carpool_batching import InvalidInput
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 from support.backends import described, load, load_error
 from support.models import half_plus_two, identity, lookup, save_graph, tensor
 

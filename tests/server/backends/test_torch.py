@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from carpool_batching import InvalidInput, RunOptions, SessionError, TensorSpec
-from carpool_batching.dtypes import NUMPY_DTYPES
+from carpool_batching.core.dtypes import NUMPY_DTYPES
 from support.backends import described, load, load_error
 
 pytestmark = pytest.mark.frameworks

@@ -9,9 +9,9 @@ import grpc
 import pytest
 
 from carpool_client import Unavailable
-from carpool_server.cli.load import report
-from carpool_server.cli.load.generator import _TimedSelector, apply_load
-from carpool_server.cli.load.tally import Step, Tally
+from carpool_server.cli.bench import report
+from carpool_server.cli.bench.generator import _TimedSelector, apply_load
+from carpool_server.cli.bench.tally import Step, Tally
 from support.command_line import carpool, mistake
 from support.servers import metric
 

@@ -7,10 +7,10 @@ import fsspec
 import numpy as np
 import pytest
 
-from carpool_server.cli.inspection.findings import will_batching_help
-from carpool_server.cli.inspection.rates import Timing, batch_sizes, time_sizes
-from carpool_server.cli.inspection.trials import Curve
-from carpool_server.cli.model_server.warmup import WARMUP_FILE
+from carpool_server.cli.inspect.findings import will_batching_help
+from carpool_server.cli.inspect.rates import Timing, batch_sizes, time_sizes
+from carpool_server.cli.inspect.trials import Curve
+from carpool_server.dropin.tf_serving.warmup import WARMUP_FILE
 from support.command_line import carpool, mistake, python_model
 from support.folders import write
 from support.models import half_plus_two, identity

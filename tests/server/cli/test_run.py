@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from carpool_client import Client, InvalidArgument
-from carpool_server.cli import job
+from carpool_server.cli.run import job
 from carpool_server.feeds import from_json
 from support.command_line import carpool, mistake
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from carpool_server.cli.job import Job
+from carpool_server.cli.run.job import Job
 from support.command_line import carpool, mistake
 from support.lifecycle import driven, put
 

@@ -7,7 +7,8 @@ from importlib.metadata import version
 import pytest
 import typer.main
 
-from carpool_server.cli import app, running
+from carpool_server.cli import app
+from carpool_server.cli.serve import running
 from carpool_server.settings import ServerSettings
 from support.command_line import carpool
 
@@ -74,7 +75,7 @@ def test_nothing_is_imported_before_it_is_needed(monkeypatch):
     program = """if True:
         import sys, carpool_server.cli
         print(*sys.modules)
-        import carpool_server.cli.running, carpool_server.cli.model_server.server
+        import carpool_server.cli.serve.running, carpool_server.dropin.tf_serving.server
         print(*sys.modules)
         import huggingface_hub.constants as hub
         print(hub.HF_HUB_DISABLE_TELEMETRY)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from carpool_server.cli.model_server import files
+from carpool_server.dropin.tf_serving import files
 from carpool_server.models.remote import web
 from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import SourceError

@@ -3,12 +3,12 @@ import pytest
 from onnx.helper import make_node
 from tritonclient import grpc as triton
 
+from carpool_server.dropin.triton.config import translate_config
 from carpool_server.models.discovery.found import Scan
 from carpool_server.models.discovery.model_file import with_chosen_files
 from carpool_server.models.discovery.references import references
 from carpool_server.models.discovery.scanner import Scanner
 from carpool_server.models.discovery.tree import LocalTree
-from carpool_server.models.triton.config import translate_config
 from carpool_server.settings import ServerSettings, SettingsError, read_model_settings
 from support.folders import summary, write
 from support.lifecycle import driven

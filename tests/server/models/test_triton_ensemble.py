@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from carpool_server.models.triton.config import translate_config
+from carpool_server.dropin.triton.config import translate_config
 from carpool_server.settings import ModelSettings, SettingsError
 from support.kserve import Triton, python_model
 from support.models import half_plus_two

@@ -8,7 +8,7 @@ import pytest
 from onnx.helper import make_node
 
 from carpool_client import CarpoolError
-from carpool_server.models import served, tryout
+from carpool_server.serving import served, tryout
 from support.command_line import carpool
 from support.lifecycle import PATIENCE, driven, put
 from support.models import save_graph, tensor

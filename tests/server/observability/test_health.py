@@ -3,7 +3,7 @@
 import threading
 import urllib.error
 
-from carpool_server.observability import health
+from carpool_server.serving import health
 from support.scripted import eventually, request, scripted_server
 from support.servers import http_get
 

@@ -7,7 +7,7 @@ import pytest
 from grpc import StatusCode
 from prometheus_client.parser import text_string_to_metric_families
 
-from carpool_server.observability.histogram import Histogram
+from carpool_server.serving.histogram import Histogram
 from support.scripted import RAISE, eventually, refusal, request, scripted_server
 from support.servers import http_get
 

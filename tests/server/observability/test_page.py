@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from carpool_server import access
-from carpool_server.models.registry import ModelEntry
-from carpool_server.models.served import ServedVersion
+from carpool_server.serving import access
+from carpool_server.serving.registry import ModelEntry
+from carpool_server.serving.served import ServedVersion
 from support.kserve import python_model
 from support.programs import needs
 from support.scripted import RAISE, refusal, request, scripted_server

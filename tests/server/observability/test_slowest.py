@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton
 
-from carpool_server.observability.request_ids import shown_id
-from carpool_server.observability.slowest import MINUTES_KEPT, SlowestRequests, SlowRequest
+from carpool_server.serving.request_ids import shown_id
+from carpool_server.serving.slowest import MINUTES_KEPT, SlowestRequests, SlowRequest
 from support.kserve import rest
 from support.scripted import RAISE, OpenStream, refusal, request, scripted_server
 from support.servers import http_get
@@ -136,12 +136,12 @@ def test_an_id_reaches_the_record_and_the_log(tmp_path, caplog, send):
         send(scripted, RAISE, "order-7")
         [record] = recorded(scripted)
     assert (record["id"], record["status"]) == ("order-7", "INTERNAL")
-    [line] = [line for line in caplog.records if line.name == "carpool_server.gateway"]
+    [line] = [line for line in caplog.records if line.name == "carpool_server.serving.gateway"]
     assert (line.levelname, line.request_id, line.api) == ("WARNING", "order-7", record["api"])
 
 
 def test_debugging_logs_every_failure(tmp_path, caplog):
-    caplog.set_level(logging.DEBUG, "carpool_server.gateway")
+    caplog.set_level(logging.DEBUG, "carpool_server.serving.gateway")
     with scripted_server(tmp_path) as scripted:
         for name in "abc":
             refusal(scripted.stub.Run, request(RAISE, id=name))
@@ -151,7 +151,7 @@ def test_debugging_logs_every_failure(tmp_path, caplog):
         refusal(scripted.stub.Run, short)
         rest(scripted.server, "/v1/models/m:predict", b"{", {"X-Request-Id": "f"})
         rest(scripted.server, "/v2/models/m/infer", b"{", {"X-Request-Id": "g"})
-    lines = [line for line in caplog.records if line.name == "carpool_server.gateway"]
+    lines = [line for line in caplog.records if line.name == "carpool_server.serving.gateway"]
     assert [(line.request_id, line.levelname, line.status) for line in lines] == [
         ("a", "WARNING", "INTERNAL"),
         ("b", "WARNING", "INTERNAL"),

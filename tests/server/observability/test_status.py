@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from carpool_batching import Code, RunReport
-from carpool_batching.result import CloseReason
-from carpool_server.observability.histogram import Snapshot
-from carpool_server.observability.meters import VersionMeters
+from carpool_batching.core.result import CloseReason
 from carpool_server.observability.traffic import WINDOW_TICKS, Traffic
+from carpool_server.serving.histogram import Snapshot
+from carpool_server.serving.meters import VersionMeters
 from support.kserve import python_model, rest
 from support.models import half_plus_two
 from support.scripted import RAISE, refusal, request, scripted_server

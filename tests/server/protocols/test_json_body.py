@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool_batching import InvalidInput
-from carpool_batching.dtypes import NUMPY_DTYPES
-from carpool_server.protocols.json_body import array_json, dumps, parse_object, to_array
+from carpool_batching.core.dtypes import NUMPY_DTYPES
+from carpool_server.protocols.common.json_body import array_json, dumps, parse_object, to_array
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

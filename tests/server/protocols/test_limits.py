@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from carpool_batching import Code, InvalidInput, SessionError
 from carpool_protos.v1 import inference_pb2 as pb
-from carpool_server.protocols import json_body, wire
+from carpool_server.protocols.common import json_body, wire
 from carpool_server.protocols.kserve.grpc_codec import InferRequest
 from carpool_server.protocols.tf_serving import json_tensors
 from carpool_server.protocols.tf_serving.messages import MultiInferenceRequest, PredictRequest

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool_batching import CancellationToken, Code, InvalidInput
-from carpool_server.protocols import streaming
-from carpool_server.protocols.streaming import RequestStream, StreamFormat, Unpacked
+from carpool_server.protocols.common import streaming
+from carpool_server.protocols.common.streaming import RequestStream, StreamFormat, Unpacked
 from carpool_server.transports.calls import Stream
 
 

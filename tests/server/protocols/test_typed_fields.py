@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from carpool_batching import InvalidInput
+from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.kserve.messages import message
-from carpool_server.protocols.typed_fields import read_field, write_field
 
 Contents = message("InferTensorContents")
 FIELDS = {

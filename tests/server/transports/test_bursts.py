@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from grpc import StatusCode
 
-from carpool_batching.layout import flatten
-from carpool_server.gateway import Header
-from carpool_server.transports import fast_lane
+from carpool_batching.core.layout import flatten
+from carpool_server.serving.gateway import Header
+from carpool_server.transports.grpcio import fast_lane
 from support.scripted import first_output, request, scripted_server
 from support.sessions import PATIENCE
 

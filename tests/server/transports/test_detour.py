@@ -10,11 +10,11 @@ from grpc import StatusCode
 
 from carpool_protos.tensors import to_tensor
 from carpool_protos.v1 import inference_pb2 as pb
-from carpool_server.gateway import Gateway
-from carpool_server.protocols import streaming
+from carpool_server.protocols.common import streaming
+from carpool_server.protocols.common.limits import LANE_OBJECTS
 from carpool_server.protocols.kserve.messages import InferRequest
-from carpool_server.protocols.limits import LANE_OBJECTS
 from carpool_server.protocols.tf_serving.messages import PredictRequest
+from carpool_server.serving.gateway import Gateway
 from carpool_server.transports import detour
 from support import models
 from support.scripted import OpenStream, first_output, refusal, request, scripted_server

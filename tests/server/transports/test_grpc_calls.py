@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
-from carpool_server.text import MAX_ERROR_BYTES
+from carpool_server.common.text import MAX_ERROR_BYTES
 from support.scripted import (
     HOLD,
     RANT,

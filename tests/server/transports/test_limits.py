@@ -15,7 +15,7 @@ import pytest
 from grpc import StatusCode
 
 from carpool_server.protocols.tf_serving import json_tensors
-from carpool_server.transports import grpc_port
+from carpool_server.transports.grpcio import port as grpc_port
 from support.certificates import Authority
 from support.scripted import (
     HOLD,

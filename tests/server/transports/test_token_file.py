@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool_protos.credentials import CredentialsError, parse_tokens, read_tokens
-from carpool_server.token_file import READS_TO_ADMIT, READS_TO_REVOKE, TokenFile
+from carpool_server.serving.token_file import READS_TO_ADMIT, READS_TO_REVOKE, TokenFile
 
 OLD, KEPT, NEW = "old-secret-5e1a90c3", "kept-secret-0b7d=", "new-secret-c2f6e8a41d7b"
 

@@ -13,8 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from carpool_server import access
 from carpool_server.protocols.kserve.messages import message
+from carpool_server.serving import access
 from carpool_server.transports.calls import Endpoints
 from support.scripted import eventually, refusal, request, scripted_server
 from support.servers import metric

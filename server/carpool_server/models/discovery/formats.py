@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.common.names import listed
 from carpool_server.models.discovery.found import Fault
 from carpool_server.models.discovery.tree import Listing, split_suffix
-from carpool_server.names import listed
 
 # Triton keeps a SavedModel, or an ONNX model with its weights, in a folder with one of these names.
 _MODEL_FOLDERS = ("model.savedmodel", "model.onnx")

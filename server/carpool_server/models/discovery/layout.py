@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.common.names import NAME_RULE, name_from
 from carpool_server.models.discovery import formats
 from carpool_server.models.discovery.found import (
     Fault,
@@ -43,7 +44,6 @@ from carpool_server.models.discovery.tree import (
     split,
     split_suffix,
 )
-from carpool_server.names import NAME_RULE, name_from
 
 _VERSION = re.compile(r"0*[0-9]{1,18}")
 

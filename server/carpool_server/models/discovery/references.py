@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from carpool_server.backends.onnx_external import external_files
+from carpool_server.backends.onnx.external import external_files
+from carpool_server.dropin.triton.text import parse_config
 from carpool_server.models.discovery.settings_files import TRITON_CONFIG, meant_name
-from carpool_server.models.triton.text import parse_config
 from carpool_server.settings import SettingsError
 
 _MAX_TEXT_BYTES = 2**20

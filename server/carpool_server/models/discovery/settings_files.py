@@ -3,8 +3,8 @@
 from collections import defaultdict
 from functools import lru_cache
 
+from carpool_server.common.names import name_from
 from carpool_server.models.discovery.tree import Listing, Tree, is_file
-from carpool_server.names import name_from
 
 SETTINGS_FILE = "carpool.toml"
 TRITON_CONFIG = "config.pbtxt"

@@ -14,10 +14,10 @@ from carpool_server.models.discovery.found import FoundVersion
 from carpool_server.models.discovery.scanner import look_again
 from carpool_server.models.lifecycle.recipes import Recipe
 from carpool_server.models.lifecycle.version_state import Attempt, Failure
-from carpool_server.models.loading.graphs import WaitingForModels, load_graph, seek_an_answer
 from carpool_server.models.loading.loader import load_version
-from carpool_server.models.registry import ModelEntry, Registry
-from carpool_server.models.served import ServedVersion
+from carpool_server.models.loading.pipelines import WaitingForModels, load_graph, seek_an_answer
+from carpool_server.serving.registry import ModelEntry, Registry
+from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 
 logger = logging.getLogger(__name__)

@@ -23,9 +23,9 @@ from carpool_server.models.lifecycle.model_settings import Read, read_settings
 from carpool_server.models.lifecycle.recipes import Offer, make_offer
 from carpool_server.models.lifecycle.version_policy import plan_versions
 from carpool_server.models.lifecycle.watches import LocalWatch, RemoteWatch
-from carpool_server.models.registry import ModelEntry, Registry
 from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import Source, SourceError, with_configured
+from carpool_server.serving.registry import ModelEntry, Registry
 from carpool_server.settings import (
     ConfiguredModel,
     ModelSettings,

@@ -2,8 +2,8 @@
 
 import logging
 
-from carpool_server.models.registry import ModelEntry
-from carpool_server.models.served import ServedVersion
+from carpool_server.serving.registry import ModelEntry
+from carpool_server.serving.served import ServedVersion
 
 logger = logging.getLogger(__name__)
 

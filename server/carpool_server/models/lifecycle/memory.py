@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from carpool_batching.cpus import usable_cpus
+from carpool_batching.core.cpus import usable_cpus
 
 # A collection stops every thread, so it gets no more than this share of the time.
 _SHARE_OF_TIME = 0.01

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from carpool_server.dropin.triton.config import translate_config
 from carpool_server.models.discovery.found import FoundModel
 from carpool_server.models.discovery.permit import Power
-from carpool_server.models.triton.config import translate_config
 from carpool_server.settings import (
     ModelSettings,
     ServerSettings,

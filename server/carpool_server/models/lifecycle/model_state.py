@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from carpool_server.models.lifecycle.recipes import Offer, Recipe
 from carpool_server.models.lifecycle.version_policy import Plan, plan_versions
 from carpool_server.models.lifecycle.version_state import Attempt, Failure, Phase, VersionState
-from carpool_server.models.registry import ModelEntry
-from carpool_server.models.served import ServedVersion
-from carpool_server.models.tryout import Tryout
+from carpool_server.serving.registry import ModelEntry
+from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.tryout import Tryout
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from carpool_batching import Code, SessionError
-from carpool_batching.cpus import usable_cpus
+from carpool_batching.core.cpus import usable_cpus
+from carpool_server.common.names import listed
 from carpool_server.models.lifecycle.attempts import Loaded, Loading
 from carpool_server.models.lifecycle.change_log import log_changes
 from carpool_server.models.lifecycle.memory import Sweeper, mapping_large_blocks
@@ -20,9 +21,8 @@ from carpool_server.models.lifecycle.recipes import Offer
 from carpool_server.models.lifecycle.version_state import Attempt, Failure
 from carpool_server.models.lifecycle.watches import RemoteWatch
 from carpool_server.models.lifecycle.workers import Workers
-from carpool_server.models.registry import ModelEntry
-from carpool_server.models.served import ServedVersion
-from carpool_server.names import listed
+from carpool_server.serving.registry import ModelEntry
+from carpool_server.serving.served import ServedVersion
 
 logger = logging.getLogger(__name__)
 

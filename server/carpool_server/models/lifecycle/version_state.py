@@ -11,9 +11,9 @@ import math
 from dataclasses import dataclass
 
 from carpool_server.models.lifecycle.recipes import Recipe
-from carpool_server.models.registry import State, VersionStatus
-from carpool_server.models.served import ServedVersion
-from carpool_server.models.tryout import Tryout
+from carpool_server.serving.registry import State, VersionStatus
+from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.tryout import Tryout
 
 
 class Phase(enum.Enum):

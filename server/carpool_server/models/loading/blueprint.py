@@ -17,10 +17,10 @@ from carpool_batching import (
     Verdict,
 )
 from carpool_batching.safety import CheckedSession, Extremes
-from carpool_batching.trial import trial_options, trial_scheduler
+from carpool_batching.scheduling.trial import trial_options, trial_scheduler
 from carpool_server.models.loading.declared import declared_spec, most_rows, without_row_bounds
 from carpool_server.models.loading.reshaping import ReshapingSession
-from carpool_server.models.served import Mode
+from carpool_server.serving.served import Mode
 from carpool_server.settings import BatchingSettings, ModelSettings
 
 

@@ -18,7 +18,7 @@ from carpool_batching import (
     Tensors,
     WorkerProcess,
 )
-from carpool_batching.cpus import usable_cpus
+from carpool_batching.core.cpus import usable_cpus
 from carpool_server.backends import Backend, LoadError, LoadOptions
 from carpool_server.backends.cuda_faults import CudaWatch
 from carpool_server.backends.source import Source, load_copy

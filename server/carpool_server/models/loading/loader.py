@@ -15,8 +15,8 @@ from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names
 from carpool_server.models.loading.modes import Choice, choice_for, choose_mode
 from carpool_server.models.loading.rehearsal import Rehearsal
-from carpool_server.models.served import ServedSignature, ServedVersion
-from carpool_server.observability.meters import VersionMeters
+from carpool_server.serving.meters import VersionMeters
+from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from carpool_batching import Finding, Session, Tensors, Verdict, check_batch_safety
 from carpool_batching.safety import Extremes
 from carpool_server.models.loading.blueprint import Blueprint
-from carpool_server.models.served import Mode
+from carpool_server.serving.served import Mode
 
 _MERGE_ANYWAY = 'set mode = "batch" under [batching]'
 

@@ -11,8 +11,8 @@ from carpool_batching import (
     Tensors,
     made_up_feeds,
 )
-from carpool_batching.errors import as_session_error, raised_type
-from carpool_batching.trial import run_together
+from carpool_batching.core.errors import as_session_error, raised_type
+from carpool_batching.scheduling.trial import run_together
 from carpool_server.backends import LoadError
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.copies import Copies

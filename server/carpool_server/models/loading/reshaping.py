@@ -12,7 +12,7 @@ from carpool_batching import (
     Tensors,
     TensorSpec,
 )
-from carpool_batching.dtypes import Array
+from carpool_batching.core.dtypes import Array
 from carpool_server.settings import ModelSettings
 
 # From one shape to another, whose free dimensions (-1) pair up in order.

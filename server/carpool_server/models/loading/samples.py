@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from carpool_batching import InvalidInput, SessionSpec, Tensors
-from carpool_batching.casting import cast
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
-from carpool_batching.layout import flatten
-from carpool_batching.made_up import made_up_array
+from carpool_batching.core.casting import cast
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
+from carpool_batching.core.layout import flatten
+from carpool_batching.safety.made_up import made_up_array
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.feeds.form import RowForm
 from carpool_server.feeds.reading import blaming, check_sample_size, read_requests

@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import partial
 
 from carpool_batching import QueuedSession, Session, SessionError, Tensors, made_up_feeds
-from carpool_batching.trial import run_together
+from carpool_batching.scheduling.trial import run_together
 from carpool_server.backends import LoadError
 from carpool_server.models.loading.background import in_background
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.samples import Sample
-from carpool_server.models.served import Mode
+from carpool_server.serving.served import Mode
 
 
 def warm_with_made_up_inputs(blueprint: Blueprint, mode: Mode, copies: Iterable[Session]) -> None:

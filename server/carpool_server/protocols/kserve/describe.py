@@ -8,10 +8,10 @@ from importlib.metadata import version as version_of
 from typing import Any
 
 from carpool_batching import TensorSpec
-from carpool_server.models.registry import Registry
-from carpool_server.models.served import ServedSignature, ServedVersion
 from carpool_server.protocols.kserve.inference import Target
 from carpool_server.protocols.kserve.tensors import datatype_of
+from carpool_server.serving.registry import Registry
+from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import ModelSettings
 
 _EXTENSIONS = (

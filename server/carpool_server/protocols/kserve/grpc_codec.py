@@ -5,12 +5,13 @@ from functools import lru_cache
 from typing import Any
 
 from carpool_batching import InvalidInput, Result, SessionError
-from carpool_batching.dtypes import STRING_DTYPES
-from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
-from carpool_server.gateway import Gateway
-from carpool_server.models.served import ServedVersion
-from carpool_server.protocols import wire
-from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
+from carpool_batching.core.dtypes import STRING_DTYPES
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
+from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
+from carpool_server.protocols.common.limits import check_decoded_size, check_names
+from carpool_server.protocols.common.templates import Decoded, TemplateCache
+from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.kserve import tensors
 from carpool_server.protocols.kserve.inference import (
     PARAMETER_NAMES,
@@ -23,9 +24,8 @@ from carpool_server.protocols.kserve.inference import (
 )
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
 from carpool_server.protocols.kserve.outputs import requested_outputs
-from carpool_server.protocols.limits import check_decoded_size, check_names
-from carpool_server.protocols.templates import Decoded, TemplateCache
-from carpool_server.protocols.typed_fields import read_field, write_field
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
 
 _TYPED_FIELDS = {

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from carpool_batching import CancellationToken, Result, SessionError
-from carpool_batching.task import Outcome
-from carpool_server.gateway import Gateway
-from carpool_server.models.served import ServedVersion
-from carpool_server.observability.health import Health
-from carpool_server.protocols import wire
+from carpool_batching.core.task import Outcome
+from carpool_server.common.text import bounded_text
+from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.streaming import RequestStream, StreamFormat, Unpacked
 from carpool_server.protocols.kserve import describe
 from carpool_server.protocols.kserve.errors import for_grpc
 from carpool_server.protocols.kserve.grpc_codec import InferDecoder, encode_response
@@ -24,9 +23,10 @@ from carpool_server.protocols.kserve.messages import (
 )
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
-from carpool_server.protocols.streaming import RequestStream, StreamFormat, Unpacked
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.health import Health
+from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
-from carpool_server.text import bounded_text
 from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
 from carpool_server.transports.errors import for_the_caller
 

@@ -6,9 +6,9 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
 
 from carpool_batching import InvalidInput
-from carpool_batching.layout import Layout
-from carpool_server.gateway import Header
+from carpool_batching.core.layout import Layout
 from carpool_server.protocols.kserve.errors import unsupported
+from carpool_server.serving.gateway import Header
 
 Parameters: TypeAlias = Mapping[str, Any]
 

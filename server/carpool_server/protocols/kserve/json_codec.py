@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from carpool_batching import InvalidInput, Result, TensorSpec
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES
-from carpool_batching.layout import MAX_RANK, Buffer, TensorInfo, buffer_of, make_layout
-from carpool_server.models.served import ServedSignature, ServedVersion
-from carpool_server.protocols import json_body
-from carpool_server.protocols.buffers import arrange, strings_buffer
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES
+from carpool_batching.core.layout import MAX_RANK, Buffer, TensorInfo, buffer_of, make_layout
+from carpool_server.protocols.common import json_body
+from carpool_server.protocols.common.buffers import arrange, strings_buffer
+from carpool_server.protocols.common.limits import check_decoded_size, check_names
 from carpool_server.protocols.kserve import tensors
 from carpool_server.protocols.kserve.describe import has_batch_dimension
 from carpool_server.protocols.kserve.inference import (
@@ -22,7 +22,7 @@ from carpool_server.protocols.kserve.inference import (
     whole_number,
 )
 from carpool_server.protocols.kserve.outputs import requested_outputs
-from carpool_server.protocols.limits import check_decoded_size, check_names
+from carpool_server.serving.served import ServedSignature, ServedVersion
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from carpool_batching import InvalidInput, Result
-from carpool_batching.dtypes import STRING_DTYPES, Array
-from carpool_batching.layout import Buffer, TensorInfo
-from carpool_server.models.served import ServedVersion
-from carpool_server.protocols.buffers import strings_buffer
+from carpool_batching.core.dtypes import STRING_DTYPES, Array
+from carpool_batching.core.layout import Buffer, TensorInfo
+from carpool_server.protocols.common.buffers import strings_buffer
 from carpool_server.protocols.kserve.describe import has_batch_dimension
 from carpool_server.protocols.kserve.inference import Inference
+from carpool_server.serving.served import ServedVersion
 
 # Each class is a Python string, made on a thread that others are waiting for.
 _MAX_CLASSES = 2**20

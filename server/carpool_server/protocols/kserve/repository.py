@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from carpool_batching import Code, SessionError
 from carpool_server.models.manager import ModelManager
-from carpool_server.models.registry import ModelEntry, Registry, State
 from carpool_server.protocols.kserve.errors import unsupported
+from carpool_server.serving.registry import ModelEntry, Registry, State
 
 
 class Repository:

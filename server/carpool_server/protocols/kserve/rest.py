@@ -10,17 +10,22 @@ from typing import Any, TypeAlias
 from aiohttp import web
 
 from carpool_batching import Code, SessionError
-from carpool_server.gateway import Gateway
-from carpool_server.models.registry import NotLoaded
-from carpool_server.observability.request_ids import HTTP_HEADER
-from carpool_server.protocols.json_body import json_response, off_loop, parse_object, read_body
+from carpool_server.common.text import bounded_text
+from carpool_server.protocols.common.json_body import (
+    json_response,
+    off_loop,
+    parse_object,
+    read_body,
+)
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
 from carpool_server.protocols.kserve.inference import Target, target
 from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER, RestInference
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
-from carpool_server.text import bounded_text
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.registry import NotLoaded
+from carpool_server.serving.request_ids import HTTP_HEADER
 from carpool_server.transports.errors import for_the_caller
 
 _Handler: TypeAlias = Callable[[web.Request], Awaitable[web.Response]]

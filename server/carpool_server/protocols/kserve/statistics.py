@@ -12,11 +12,11 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
-from carpool_server.models.registry import Registry
-from carpool_server.models.served import ServedVersion
-from carpool_server.observability.meters import VersionMeters
 from carpool_server.protocols.kserve.errors import STATUSES
 from carpool_server.protocols.kserve.inference import Target
+from carpool_server.serving.meters import VersionMeters
+from carpool_server.serving.registry import Registry
+from carpool_server.serving.served import ServedVersion
 
 _compute_seconds_reported: WeakKeyDictionary[VersionMeters, float] = WeakKeyDictionary()
 

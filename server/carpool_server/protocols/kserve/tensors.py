@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import chain
 
 from carpool_batching import InvalidInput
-from carpool_batching.dtypes import STRING_DTYPES
-from carpool_batching.layout import Buffer, TensorInfo
-from carpool_server.protocols.buffers import encoded_strings, strings_buffer
+from carpool_batching.core.dtypes import STRING_DTYPES
+from carpool_batching.core.layout import Buffer, TensorInfo
+from carpool_server.protocols.common.buffers import encoded_strings, strings_buffer
 from carpool_server.protocols.kserve.errors import unsupported
 
 _DTYPES = {

@@ -4,15 +4,15 @@ import struct
 from functools import lru_cache
 
 from carpool_batching import Code, InvalidInput, Result, SessionError
-from carpool_batching.dtypes import STRING_DTYPES
-from carpool_batching.layout import Buffer, Layout, TensorInfo
+from carpool_batching.core.dtypes import STRING_DTYPES
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS, tensor_start
 from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, Tensor
-from carpool_server.gateway import Gateway, Header
-from carpool_server.protocols import wire
-from carpool_server.protocols.buffers import arrange, encoded_strings, strings_buffer
-from carpool_server.protocols.limits import STRING_OVERHEAD_BYTES, check_names
-from carpool_server.protocols.templates import Decoded, TemplateCache
+from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
+from carpool_server.protocols.common.limits import STRING_OVERHEAD_BYTES, check_names
+from carpool_server.protocols.common.templates import Decoded, TemplateCache
+from carpool_server.serving.gateway import Gateway, Header
 
 # `RunMetadata` has only fields of fixed width, so one call encodes it: each tag, then its value.
 _pack_metadata = struct.Struct("<2s Bd Bd Bd BI BI BI BB").pack

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from carpool_batching import TensorSpec
 from carpool_protos.tensors import DTYPE_NUMBERS
 from carpool_protos.v1 import inference_pb2 as pb
-from carpool_server.models.registry import Registry
-from carpool_server.protocols import wire
+from carpool_server.protocols.common import wire
+from carpool_server.serving.registry import Registry
 
 
 def list_models(registry: Registry, payload: bytes) -> bytes:

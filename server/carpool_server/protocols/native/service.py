@@ -3,14 +3,14 @@
 from functools import partial
 
 from carpool_batching import CancellationToken, Result, SessionError
-from carpool_batching.task import Outcome
+from carpool_batching.core.task import Outcome
 from carpool_protos.v1.inference_pb2 import DESCRIPTOR
-from carpool_server.gateway import Gateway
-from carpool_server.models.served import ServedVersion
+from carpool_server.protocols.common.streaming import RequestStream
 from carpool_server.protocols.native.codec import RunDecoder, encode_response
 from carpool_server.protocols.native.describe import describe_model, list_models
 from carpool_server.protocols.native.stream import RUN_STREAM
-from carpool_server.protocols.streaming import RequestStream
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
 from carpool_server.transports.errors import NotStarted, for_the_caller
 

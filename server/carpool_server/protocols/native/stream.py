@@ -12,9 +12,9 @@ from carpool_protos.v1.inference_pb2 import (
     RunStreamRequest,
     RunStreamResponse,
 )
-from carpool_server.protocols import wire
-from carpool_server.protocols.streaming import MAX_PARALLEL_CALLS, StreamFormat, Unpacked
-from carpool_server.text import bounded_text
+from carpool_server.common.text import bounded_text
+from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.streaming import MAX_PARALLEL_CALLS, StreamFormat, Unpacked
 from carpool_server.transports.errors import NotStarted
 
 _REQUEST_TAG = wire.field_start(RunStreamRequest.REQUESTS_FIELD_NUMBER, 0)[0]

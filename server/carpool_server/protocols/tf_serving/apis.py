@@ -3,7 +3,7 @@
 from typing import Any
 
 from carpool_batching import InvalidInput
-from carpool_server.gateway import Header
+from carpool_server.serving.gateway import Header
 
 # The `api` of a header. TF Serving's own metrics tell gRPC from REST by the same change of case.
 PREDICT, CLASSIFY, REGRESS, MULTI_INFERENCE = "Predict", "Classify", "Regress", "MultiInference"

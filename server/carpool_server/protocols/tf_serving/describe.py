@@ -4,12 +4,12 @@ from typing import Any
 
 from carpool_batching import Code, InvalidInput, SessionError, TensorSpec
 from carpool_server.backends.graph_spec import GraphTensorSpec
-from carpool_server.models.registry import ModelEntry, Registry, State, UnknownModel
-from carpool_server.models.served import ServedVersion
+from carpool_server.common.text import bounded_text
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.protocols.tf_serving.apis import PREDICT_METHOD, model_spec
 from carpool_server.protocols.tf_serving.tensors import data_type
-from carpool_server.text import bounded_text
+from carpool_server.serving.registry import ModelEntry, Registry, State, UnknownModel
+from carpool_server.serving.served import ServedVersion
 
 SIGNATURE_DEF = "signature_def"
 _STATES = {

@@ -7,18 +7,18 @@ import contextlib
 
 from carpool_batching import Code, InvalidInput, SessionError, SessionSpec
 from carpool_server.backends import DEFAULT_SIGNATURE
-from carpool_server.gateway import Header
-from carpool_server.models.registry import (
+from carpool_server.common.text import bounded_text
+from carpool_server.protocols.tf_serving.apis import MULTI_INFERENCE, PREDICT
+from carpool_server.protocols.tf_serving.tensors import dtype_word
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.registry import (
     NotLoaded,
     Registry,
     UnknownLabel,
     UnknownModel,
     UnknownVersion,
 )
-from carpool_server.models.served import UnknownSignature
-from carpool_server.protocols.tf_serving.apis import MULTI_INFERENCE, PREDICT
-from carpool_server.protocols.tf_serving.tensors import dtype_word
-from carpool_server.text import bounded_text
+from carpool_server.serving.served import UnknownSignature
 
 _MAX_MESSAGE_BYTES = 1024
 

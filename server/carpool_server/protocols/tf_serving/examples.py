@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carpool_batching import InvalidInput, Result, SessionSpec
-from carpool_batching.dtypes import STRING_DTYPES, Array
-from carpool_batching.layout import Buffer, Layout, TensorInfo
-from carpool_server.protocols.buffers import encoded_strings, strings_buffer
-from carpool_server.protocols.limits import check_decoded_size
+from carpool_batching.core.dtypes import STRING_DTYPES, Array
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo
+from carpool_server.protocols.common.buffers import encoded_strings, strings_buffer
+from carpool_server.protocols.common.limits import check_decoded_size
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.protocols.tf_serving.apis import (
     CLASSIFY,

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from carpool_batching import InvalidInput, SessionError
-from carpool_server.gateway import Gateway, Header
-from carpool_server.models.served import ServedVersion
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, PREDICT_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
 from carpool_server.protocols.tf_serving.metrics import TfMetrics
+from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.errors import for_the_caller
 
 ANY_METHOD = (PREDICT_METHOD, CLASSIFY_METHOD, REGRESS_METHOD)

@@ -6,11 +6,8 @@ from time import monotonic
 from typing import Any
 
 from carpool_batching import CancellationToken, Result, SessionError
-from carpool_batching.task import Outcome
-from carpool_server.gateway import Header
-from carpool_server.models.registry import NotLoaded, UnknownVersion
-from carpool_server.models.served import ServedVersion
-from carpool_server.protocols import wire
+from carpool_batching.core.task import Outcome
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.tf_serving import apis, describe, messages
 from carpool_server.protocols.tf_serving.apis import header_for, model_spec, unnamed
 from carpool_server.protocols.tf_serving.examples import (
@@ -28,6 +25,9 @@ from carpool_server.protocols.tf_serving.multi_inference import (
     submit_together,
 )
 from carpool_server.protocols.tf_serving.predict import PredictDecoder, encode_response
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.registry import NotLoaded, UnknownVersion
+from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.calls import Call, Endpoints
 from carpool_server.transports.errors import for_the_caller
 

@@ -16,10 +16,10 @@ from prometheus_client.core import HistogramMetricFamily, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
 from carpool_batching import CloseReason, RunMetadata, RunReport
-from carpool_server.gateway import Header
-from carpool_server.models.registry import Registry
-from carpool_server.observability.histogram import Histogram
 from carpool_server.protocols.tf_serving.apis import METADATA, MULTI_INFERENCE, STATUS
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.histogram import Histogram
+from carpool_server.serving.registry import Registry
 
 _PREFIX = ":tensorflow:serving:"
 _MICROSECONDS = 1e6

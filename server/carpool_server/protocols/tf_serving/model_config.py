@@ -8,10 +8,10 @@ from typing import Any
 
 from carpool_batching import Code, InvalidInput, SessionError
 from carpool_server.models.manager import ModelManager
-from carpool_server.models.registry import Registry
 from carpool_server.models.sources import Source, SourceError
-from carpool_server.protocols import wire
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.tf_serving import messages
+from carpool_server.serving.registry import Registry
 from carpool_server.settings import ConfiguredModel, Layer, ServerSettings, SettingsError
 
 _PLATFORM = "tensorflow"

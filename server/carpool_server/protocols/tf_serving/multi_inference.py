@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from carpool_batching import CancellationToken, Code, InvalidInput, SessionError
-from carpool_batching.task import Outcome
+from carpool_batching.core.task import Outcome
 from carpool_server.backends import DEFAULT_SIGNATURE
-from carpool_server.gateway import Header
-from carpool_server.models.served import ServedVersion
-from carpool_server.protocols.limits import check_names
+from carpool_server.protocols.common.limits import check_names
 from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESSION, Method
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.served import ServedVersion
 
 _METHODS = {method.name: method for method in (CLASSIFICATION, REGRESSION)}
 

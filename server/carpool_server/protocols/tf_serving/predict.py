@@ -4,16 +4,16 @@ from functools import lru_cache
 from typing import Any
 
 from carpool_batching import Result, SessionError
-from carpool_batching.layout import Buffer, Layout, TensorInfo
-from carpool_server.gateway import Header
-from carpool_server.models.served import ServedVersion
-from carpool_server.protocols import wire
-from carpool_server.protocols.limits import check_names
-from carpool_server.protocols.templates import Decoded, TemplateCache
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo
+from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.limits import check_names
+from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.protocols.tf_serving import tensors
 from carpool_server.protocols.tf_serving.apis import PREDICT, header_for, model_spec, unnamed
 from carpool_server.protocols.tf_serving.front import Front
 from carpool_server.protocols.tf_serving.messages import PredictRequest, PredictResponse
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.served import ServedVersion
 
 # On the wire a map is a list of messages with these two fields.
 _KEY, _VALUE = 1, 2

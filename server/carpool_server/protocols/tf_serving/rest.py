@@ -11,17 +11,17 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict
 
 from carpool_batching import InvalidInput, Result, SessionError
-from carpool_batching.layout import Buffer, flatten
-from carpool_server.gateway import Header
-from carpool_server.models.registry import ModelEntry
-from carpool_server.observability.request_ids import HTTP_HEADER
-from carpool_server.protocols.json_body import dumps, json_response, off_loop, read_body
-from carpool_server.protocols.limits import check_decoded_size
+from carpool_batching.core.layout import Buffer, flatten
+from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
+from carpool_server.protocols.common.limits import check_decoded_size
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
 from carpool_server.protocols.tf_serving.errors import http_status
 from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESSION, read_examples
 from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.registry import ModelEntry
+from carpool_server.serving.request_ids import HTTP_HEADER
 from carpool_server.transports.errors import for_the_caller
 
 _PATH = re.compile(

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from carpool_batching import InvalidInput
-from carpool_batching.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
-from carpool_batching.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
-from carpool_server.protocols import wire
-from carpool_server.protocols.buffers import encoded_strings, strings_buffer
-from carpool_server.protocols.limits import check_decoded_size, check_names
+from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
+from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.buffers import encoded_strings, strings_buffer
+from carpool_server.protocols.common.limits import check_decoded_size, check_names
+from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.tf_serving.messages import TensorProto
-from carpool_server.protocols.typed_fields import read_field, write_field
 
 _MAX_LENGTH_VARINT_BYTES = 5
 

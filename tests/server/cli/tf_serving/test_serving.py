@@ -16,10 +16,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from carpool_server.backends import LoadError
-from carpool_server.cli.banner import banner
-from carpool_server.cli.model_server.flags import parse_flags
-from carpool_server.cli.model_server.server import ModelServer
-from carpool_server.cli.model_server.setup import work_out
+from carpool_server.cli.serve.banner import banner
+from carpool_server.dropin.tf_serving.flags import parse_flags
+from carpool_server.dropin.tf_serving.server import ModelServer
+from carpool_server.dropin.tf_serving.setup import work_out
 from carpool_server.protocols.tf_serving import messages as pb
 from carpool_server.transports.errors import ListenError
 from support import kserve

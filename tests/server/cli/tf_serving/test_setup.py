@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carpool_server.cli import running
-from carpool_server.cli.model_server import files
-from carpool_server.cli.model_server.batching import read_batching
-from carpool_server.cli.model_server.flags import Flags, parse_channel_arguments, parse_flags
+from carpool_server.cli.serve import running
+from carpool_server.dropin.tf_serving import files
+from carpool_server.dropin.tf_serving.batching import read_batching
+from carpool_server.dropin.tf_serving.flags import Flags, parse_channel_arguments, parse_flags
 from carpool_server.settings import SettingsError
 from support.command_line import carpool
 from support.tf_serving import published, set_up

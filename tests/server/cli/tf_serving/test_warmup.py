@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from carpool_batching import InvalidInput
 from carpool_server.backends import LoadError
-from carpool_server.cli.model_server.warmup import WARMUP_FILE, _masked_crc32c, read_records
+from carpool_server.dropin.tf_serving.warmup import WARMUP_FILE, _masked_crc32c, read_records
 from carpool_server.protocols.tf_serving import messages as pb
 from support.servers import metric
 from support.tf_serving import example_model, examples, model_server, predict_request, spec

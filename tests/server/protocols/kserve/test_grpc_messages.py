@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from tritonclient.utils import np_to_triton_dtype
 
-from carpool_server.protocols import wire
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.kserve.messages import SERVICE
 from support.kserve import SAMPLES, python_model
 from support.servers import serving

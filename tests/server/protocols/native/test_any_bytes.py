@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from carpool_batching import Scheduler, SessionError
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.wire import field_start, varint
-from carpool_server.gateway import Gateway
-from carpool_server.models.registry import Registry
-from carpool_server.protocols import wire
+from carpool_server.protocols.common import wire
 from carpool_server.protocols.native.codec import RunDecoder
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.registry import Registry
 from support import models
 from support.scripted import OpenStream, request
 from support.servers import serving

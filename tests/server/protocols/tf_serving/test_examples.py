@@ -5,8 +5,8 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from carpool_server.models.registry import ModelEntry
 from carpool_server.protocols.tf_serving import messages as pb
+from carpool_server.serving.registry import ModelEntry
 from support.scripted import refusal
 from support.servers import serving
 from support.tf_serving import example, example_model, examples, spec, stub_for

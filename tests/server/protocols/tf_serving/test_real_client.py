@@ -10,7 +10,7 @@ import pytest
 from google.protobuf import text_format
 
 from carpool_protos import foreign
-from carpool_server.cli.model_server.warmup import WARMUP_FILE
+from carpool_server.dropin.tf_serving.warmup import WARMUP_FILE
 from support.kserve import rest
 from support.scripted import refusal
 from support.servers import carpool_command, http_get, metric, server_process, serving

@@ -1,0 +1,1 @@
+"""What every layer shares: sessions, specs, tensors, tasks, results and errors."""

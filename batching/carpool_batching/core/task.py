@@ -1,0 +1,134 @@
+"""A request on its way through a scheduler.
+
+A task has one owner at a time: its maker, a queue, or the thread that took it from the queue.
+Only the owner completes it, which is why it completes exactly once without a lock of its own.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from carpool_batching.core.cancellation import CancellationToken
+from carpool_batching.core.errors import SessionError
+from carpool_batching.core.layout import Buffer, Layout
+from carpool_batching.core.options import BatchingOptions
+from carpool_batching.core.padding import Padding
+from carpool_batching.core.result import Result
+
+Outcome: TypeAlias = Result | SessionError
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Plan:
+    """A checked layout and what follows from it, shared by all the requests that have it."""
+
+    layout: Layout
+    fetches: tuple[str, ...]
+    """In the caller's order. Empty only if the session has no spec, and then it means all."""
+    targets: tuple[str, ...] = ()
+    pool: str = ""
+    parameters: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    options: BatchingOptions = field(default_factory=BatchingOptions)
+    padding: Padding | None = None
+    signature: str = ""
+    """Requests of one signature share a policy and the limits on the queue."""
+    key: str = ""
+    """Requests with equal keys wait in one queue."""
+    merges: bool = False
+    """Whether requests in that queue may share a run."""
+    alone: "Plan | None" = None
+    """If they may, the plan by which one would run alone and whole."""
+    rows: int = 1
+    max_rows: int = 1
+    """The most rows of this shape in one run."""
+    width: int = 1
+    """Elements in a row, over all inputs: the measure of length that costs are learned by."""
+    nbytes: int = 0
+    """The size of all but the strings, whose size is not in the layout."""
+    strings: tuple[int, ...] = ()
+    """Where in the layout the tensors of strings are."""
+
+
+class Holder(Protocol):
+    """Whatever a task is waiting in."""
+
+    def withdraw(self, task: "Task") -> None: ...
+
+
+class Task(CancellationToken):
+    """One request. Subclasses say what becomes of its outcome."""
+
+    __slots__ = ("arrived", "buffers", "deadline", "holder", "nbytes", "plan", "priority", "rows")
+
+    def __init__(
+        self, plan: Plan, buffers: Sequence[Buffer], deadline: float = math.inf, priority: int = 0
+    ) -> None:
+        self.cancelled = False
+        self._callbacks = None
+        self.plan = plan
+        self.buffers = buffers
+        self.deadline = deadline
+        self.priority = priority
+        # An empty request still takes a place in the queue.
+        self.rows = plan.rows or 1
+        self.nbytes = plan.nbytes
+        self.arrived = 0.0
+        self.holder: Holder | None = None
+
+    def complete(self, outcome: Outcome) -> None:
+        """Called once, on any thread, with no lock held. It must not block."""
+        raise NotImplementedError
+
+    def replan(self, plan: Plan) -> None:
+        """For its owner, while it is in no queue. The plan must be for the same buffers."""
+        self.plan, self.rows, self.nbytes = plan, plan.rows or 1, plan.nbytes
+
+    def can_move(self) -> bool:
+        """Whether, if it were completed with `SessionClosed`, another session would answer it."""
+        return False
+
+    def cancel(self) -> None:
+        """Completes the task as cancelled if it is waiting; a run that it is in goes on."""
+        super().cancel()
+        self.withdraw()
+
+    def withdraw(self) -> None:
+        """Like `cancel`, but a task that is already running is not told."""
+        if (holder := self.holder) is not None:
+            holder.withdraw(self)
+
+    def counts_as_dropped(self) -> bool:
+        """Asked as the task is dropped: whether the observer should hear of it."""
+        return True
+
+
+class CallbackTask(Task):
+    """Hands its outcome to a function, and follows a cancellation token until then."""
+
+    __slots__ = ("_on_done", "_token")
+
+    def __init__(
+        self,
+        plan: Plan,
+        buffers: Sequence[Buffer],
+        on_done: Callable[[Outcome], object],
+        deadline: float = math.inf,
+        priority: int = 0,
+        token: CancellationToken | None = None,
+    ) -> None:
+        super().__init__(plan, buffers, deadline, priority)
+        self._on_done = on_done
+        self._token = token
+        if token is not None:
+            token.on_cancel(self.cancel)
+
+    @property
+    def token(self) -> CancellationToken | None:
+        """For a copy of a request, that request."""
+        return self._token
+
+    def complete(self, outcome: Outcome) -> None:
+        if self._token is not None:
+            self._token.forget(self.cancel)
+        self._on_done(outcome)

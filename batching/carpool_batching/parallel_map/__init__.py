@@ -1,0 +1,1 @@
+"""A bounded, ordered map over any function, with threads or with asyncio."""

@@ -1,0 +1,1 @@
+"""Sessions that put another behind a queue, or make several into one."""

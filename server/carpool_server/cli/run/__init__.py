@@ -1,0 +1,1 @@
+"""`carpool run`: a file of rows in, a file of answers out."""

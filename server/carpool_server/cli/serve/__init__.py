@@ -1,0 +1,1 @@
+"""`carpool serve` and `carpool tf-serving`."""

@@ -1,0 +1,1 @@
+"""What every layer of the server may use. It imports none of them."""

@@ -1,0 +1,1 @@
+"""Other servers' config files, flags and metrics, for those who move from them."""

@@ -1,0 +1,271 @@
+"""The one way from a protocol to a model.
+
+A protocol turns its message into a `Header` and buffers. The gateway finds the session, checks the
+header once for all the requests that repeat it, queues the request and counts what came of it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic, time
+from typing import NamedTuple, TypeAlias
+
+from carpool_batching import Code, Result, ScheduledSession, Scheduler, SessionClosed, SessionError
+from carpool_batching.core.errors import as_outcome
+from carpool_batching.core.layout import Buffer, Layout
+from carpool_batching.core.task import Outcome, Plan, Task
+from carpool_server.serving.meters import RequestMeter, RequestMeters
+from carpool_server.serving.registry import Registry
+from carpool_server.serving.request_ids import RequestId, shown_id
+from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.slowest import SlowRequest
+
+logger = logging.getLogger(__name__)
+
+# Callers choose shapes, so the number of headers remembered needs a bound.
+_MAX_ROUTES = 8192
+
+
+class Header(NamedTuple):
+    """All of a request but its data."""
+
+    api: str
+    """Our own name for the method that it came through, such as `Run`. It labels metrics."""
+    model: str
+    layout: Layout
+    version: int | None = None
+    label: str = ""
+    signature: str = ""
+    fetches: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    priority: int = 0
+    repeat: bool = False
+    """Whether an earlier copy of the request may have run."""
+
+
+class Route(NamedTuple):
+    version: ServedVersion
+    session: ScheduledSession
+    plan: Plan
+    meter: RequestMeter
+    header: Header
+    gateway: "Gateway"
+
+
+# Called once, on any thread, with the outcome and the version that gave it. It must not block.
+OnDone: TypeAlias = Callable[[Outcome, ServedVersion], object]
+
+
+class Request(Task):
+    __slots__ = ("id", "on_done", "route", "started")
+
+    id: RequestId
+    on_done: OnDone
+    route: Route
+    started: float
+
+    def complete(self, outcome: Outcome) -> None:
+        if isinstance(outcome, SessionClosed) and self._moved():
+            return
+        version, _, _, meter, header, _ = self.route
+        meters, seconds = version.meters, monotonic() - self.started
+        if isinstance(outcome, Result):
+            meter.latency.observe(seconds)
+            meters.queue_seconds.observe(outcome.metadata.queue_seconds)
+        else:
+            meter.failed(outcome.code, seconds)
+            _log_failure(header.api, self.id, outcome, version)
+        if seconds > meters.slowest.bar:
+            meters.slowest.add(self._as_slow(outcome, seconds))
+        self.on_done(outcome, version)
+
+    def can_move(self) -> bool:
+        return self._successor() is not None
+
+    def _successor(self) -> Route | None:
+        with contextlib.suppress(SessionError):
+            route = self.route.gateway.route(self.route.header)
+            return None if route.session is self.route.session else route
+        return None
+
+    def _moved(self) -> bool:
+        """Queues it for the version that has replaced its own, on which it never ran."""
+        if (route := self._successor()) is None:
+            return False
+        self.route = route
+        self.replan(route.plan)
+        try:
+            route.session.enqueue(self)
+        except SessionError as error:
+            self.complete(as_outcome(error))
+        route.gateway.wake()
+        return True
+
+    def _as_slow(self, outcome: Outcome, seconds: float) -> SlowRequest:
+        status, run = (
+            ("OK", outcome.metadata) if isinstance(outcome, Result) else (outcome.code.name, None)
+        )
+        api, layout = self.route.header.api, self.plan.layout
+        return SlowRequest(seconds, time(), shown_id(self.id), api, layout, status, run)
+
+
+class Gateway:
+    def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
+        self.registry = registry
+        self.wake = scheduler.wake
+        """Starts what has been submitted. The gRPC transport calls it after each burst."""
+        self.draining = False
+        self.unrouted = RequestMeters()
+        self._routes: dict[Header, Route] = {}
+        registry.on_change(self._forget_routes)
+
+    def submit(
+        self,
+        header: Header,
+        buffers: Sequence[Buffer],
+        deadline: float,
+        on_done: OnDone,
+        request_id: RequestId = "",
+    ) -> Request:
+        """Either raises `SessionError`, or calls `on_done` exactly once. It never blocks.
+
+        `buffers` must have the lengths that the header's layout gives. `request_id` is the
+        caller's name for the request, for the log and the record of the slowest.
+        """
+        try:
+            if self.draining:
+                raise SessionError(Code.UNAVAILABLE, "the server is shutting down")
+            route = self._routes.get(header) or self._route(header)
+            while True:
+                request = Request(route.plan, buffers, deadline, header.priority)
+                request.route, request.on_done, request.started = route, on_done, monotonic()
+                request.id = request_id
+                try:
+                    route.session.enqueue(request)
+                    return request
+                except SessionClosed:
+                    # Its version was replaced between the look-up and now.
+                    closed, route = route, self._route(header)
+                    if route.session is closed.session:
+                        raise
+        except SessionError as error:
+            api, model, _, version, label, *_ = header
+            self.count_refusal(api, error, model, version, label, request_id=request_id)
+            raise
+
+    async def run(
+        self,
+        header: Header,
+        buffers: Sequence[Buffer],
+        deadline: float = math.inf,
+        request_id: RequestId = "",
+    ) -> tuple[Result, ServedVersion]:
+        """`submit` for a coroutine. Cancelling it cancels the request."""
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[tuple[Outcome, ServedVersion]] = loop.create_future()
+
+        def settle(outcome: Outcome, version: ServedVersion) -> None:
+            if not done.done():
+                done.set_result((outcome, version))
+
+        def on_done(outcome: Outcome, version: ServedVersion) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody is waiting.
+                loop.call_soon_threadsafe(settle, outcome, version)
+
+        request = self.submit(header, buffers, deadline, on_done, request_id)
+        self.wake()
+        try:
+            async with asyncio.timeout(deadline - monotonic() if deadline < math.inf else None):
+                outcome, version = await done
+        except TimeoutError:
+            raise SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed") from None
+        finally:
+            if done.cancelled():
+                request.cancel()
+        if isinstance(outcome, SessionError):
+            raise outcome
+        return outcome, version
+
+    def count_refusal(
+        self,
+        api: str,
+        error: SessionError,
+        model: str = "",
+        version: int | None = None,
+        label: str = "",
+        *,
+        request_id: RequestId = "",
+    ) -> None:
+        """Counts a request that a protocol turns away before `submit`, which counts its own."""
+        served = None
+        if model in self.registry.entries:
+            with contextlib.suppress(SessionError):
+                served = self.registry.resolve(model, version, label)
+        (served.meters.requests if served else self.unrouted)[api].failed(error.code)
+        _log_failure(api, request_id, error, served)
+
+    def route(self, header: Header) -> Route:
+        return self._routes.get(header) or self._route(header)
+
+    def _route(self, header: Header) -> Route:
+        # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
+        routes = self._routes
+        version = self.registry.resolve(header.model, header.version, header.label)
+        if tryout := self.registry.tryout(version, header.version, header.label):
+            credit = partial(_credit, tryout.candidate)
+            session = tryout.session(version, header.signature, self.registry.is_stateful, credit)
+        else:
+            session = version.signature(header.signature).session
+        may_run = [version, tryout.candidate] if tryout else [version]
+        if header.repeat and any(self.registry.is_stateful(v, header.signature) for v in may_run):
+            message = f"model {version.name!r} is stateful, and the request may already have run"
+            raise SessionError(Code.FAILED_PRECONDITION, message)
+        plan = session.prepare(header.layout, header.fetches, header.targets)
+        route = Route(version, session, plan, version.meters.requests[header.api], header, self)
+        if len(routes) >= _MAX_ROUTES:
+            routes.clear()
+        if not header.targets:  # Only the model can tell whether they are real, or any size at all.
+            routes[header] = route
+        return route
+
+    def _forget_routes(self) -> None:
+        self._routes = {}
+
+
+def _credit(version: ServedVersion, request: Task) -> None:
+    assert isinstance(request, Request)
+    meter = version.meters.requests[request.route.header.api]
+    request.route = request.route._replace(version=version, meter=meter)
+
+
+def _log_failure(
+    api: str, request_id: RequestId, error: SessionError, version: ServedVersion | None
+) -> None:
+    """Warns of a model's first faults, then of ever fewer, so that callers cannot flood the log.
+
+    Every other failure is logged for debugging alone.
+    """
+    faults = 0
+    if version and error.code is Code.INTERNAL:
+        meters = list(version.meters.requests.values())
+        faults = sum(meter.failures[Code.INTERNAL] for meter in meters)
+    warn = faults.bit_count() == 1
+    if not (warn or logger.isEnabledFor(logging.DEBUG)):
+        return
+    fields: dict[str, object] = {"api": api, "status": error.code.name}
+    if version:
+        fields |= {"model": version.name, "version": version.number}
+    if request_id:
+        fields["request_id"] = shown_id(request_id)
+    if version and warn:
+        logger.warning(
+            "Model %s version %d failed (%d so far): %.500r",
+            *(version.name, version.number, faults, error.message),
+            exc_info=error.__cause__,
+            extra=fields,
+        )
+    else:
+        logger.debug("A request failed: %.500r", error.message, extra=fields)

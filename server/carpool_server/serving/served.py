@@ -1,0 +1,114 @@
+"""A loaded version of a model: its signatures, each a session that is ready for requests."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from carpool_batching import (
+    InvalidInput,
+    QueuedSession,
+    ScheduledSession,
+    SessionError,
+    SessionSpec,
+    Verdict,
+)
+from carpool_server.backends import DEFAULT_SIGNATURE
+from carpool_server.serving.holds import Holds
+from carpool_server.serving.meters import VersionMeters
+from carpool_server.settings import ModelSettings
+
+Mode: TypeAlias = Literal["batch", "map", "off"]
+
+STUCK_SECONDS = 1.0
+
+
+class UnknownSignature(InvalidInput):
+    pass
+
+
+@dataclass
+class ServedSignature:
+    """A check on real requests may change its mode, note and verdict while it serves."""
+
+    session: ScheduledSession
+    spec: SessionSpec
+    mode: Mode
+    note: str
+    """Why it has that mode, in a sentence for people."""
+    verdict: Verdict | None = None
+    """That of the batch-safety check. `None` where merging was never in question."""
+    effect_free: bool = False
+    """Whether its graph shows that a run changes nothing."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ServedVersion:
+    name: str
+    number: int
+    backend: str
+    settings: ModelSettings
+    signatures: Mapping[str, ServedSignature]
+    meters: VersionMeters = field(default_factory=VersionMeters)
+    rehearsal_error: SessionError | None = None
+    """If it was run before it took traffic and never answered, the first error."""
+    instances: int = 1
+    """The most runs at once, over all devices."""
+    isolated: bool = False
+    """Whether it runs in worker processes."""
+    restarts: Callable[[], int] = lambda: 0
+    """How many of its worker processes have been replaced."""
+    worker_pids: Callable[[], list[int]] = list
+    trouble: Callable[[], str] = lambda: ""
+    """Why it cannot answer just now, or nothing. It never blocks."""
+    release: Callable[[], None] = lambda: None
+    """Frees what closing the signatures does not."""
+    holds: Holds = field(default_factory=Holds)
+    load_id: int = field(default_factory=lambda: secrets.randbits(64))
+    """Tells it from other loads of the same number."""
+
+    @property
+    def default_signature(self) -> str | None:
+        if len(self.signatures) == 1:
+            return next(iter(self.signatures))
+        return DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in self.signatures else None
+
+    @property
+    def works(self) -> bool:
+        """Whether it has answered, and still can."""
+        return self.meters.has_answered and not self.trouble()
+
+    def signature(self, name: str = "") -> ServedSignature:
+        found = self.signatures.get(name or self.default_signature or "")
+        if found is None:
+            problem = f"has no signature {name!r}" if name else "has no default signature"
+            choices = ", ".join(map(repr, self.signatures))
+            raise UnknownSignature(f"model {self.name!r} {problem}; choose from {choices}")
+        return found
+
+    def queued_rows(self) -> int:
+        return sum(queue.queued_rows() for queue in self._queues)
+
+    def hand_over_if_stuck(self) -> None:
+        """Lets the requests that wait behind a long run go to the version that replaces it."""
+        if any(queue.longest_run_seconds() > STUCK_SECONDS for queue in self._queues):
+            for queue in self._queues:
+                queue.hand_back()
+
+    def abort(self) -> None:
+        """Fails the requests that have not started to run."""
+        for signature in self.signatures.values():
+            signature.session.abort()
+
+    def close(self) -> None:
+        """Answers every request that it has accepted, then frees the model."""
+        self.holds.close()
+        for signature in self.signatures.values():
+            signature.session.close()
+        self.release()
+        self.meters.on_first_answer = None
+
+    @property
+    def _queues(self) -> list[QueuedSession]:
+        sessions = [signature.session for signature in self.signatures.values()]
+        return [session for session in sessions if isinstance(session, QueuedSession)]
