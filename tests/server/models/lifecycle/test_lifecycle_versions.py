@@ -20,7 +20,7 @@ from support.folders import write
 from support.lifecycle import PATIENCE, driven, put
 from support.servers import carpool_command, server_process
 
-SAVED_MODEL = Path(__file__).parents[4] / "shared/testdata/tf-serving/saved_model_half_plus_two_cpu"
+SAVED_MODEL = Path(__file__).parents[5] / "shared/testdata/tf-serving/saved_model_half_plus_two_cpu"
 
 
 def refusal(server, model, version=None):

@@ -12,7 +12,7 @@ import pytest
 
 PREAMBLE = f"""\
 import os, signal, sys
-sys.path.append({str(Path(__file__).parents[1])!r})
+sys.path.append({str(Path(__file__).parents[2])!r})
 from carpool_batching import FunctionSession, ProcessSession
 from support.child_models import Puppet
 """

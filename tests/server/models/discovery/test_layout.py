@@ -11,7 +11,7 @@ from carpool_server.models.discovery.scanner import Scanner
 from support.folders import summary, write
 
 HUB = "models--org--MiniLM/snapshots/75b1"
-TESTDATA = Path(__file__).parents[4] / "shared" / "testdata" / "tf-serving"
+TESTDATA = Path(__file__).parents[5] / "shared" / "testdata" / "tf-serving"
 
 
 @pytest.mark.parametrize(
