@@ -1,6 +1,6 @@
 # docker build -t carpool .                                   ONNX and Python models in /models
 # docker build -t carpool-tf-serving --target tf-serving .    in place of tensorflow/serving
-# docs/deploying.md has the rest.
+# docs/guides/deploying.md has the rest.
 
 # Any Linux image with glibc, a shell, and Python 3.11 or newer with venv.
 ARG BASE=python:3.11-slim-bookworm

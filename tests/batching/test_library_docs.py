@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_pages_code_runs_from_top_to_bottom():
-    page = (ROOT / "docs/library.md").read_text()
+    page = (ROOT / "docs/reference/library.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks
     assert all("assert " in block for block in blocks)

@@ -6,7 +6,7 @@ from pathlib import Path
 from support.models import half_plus_two
 from support.servers import serving
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 
 
 def programs(page):

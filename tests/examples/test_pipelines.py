@@ -124,7 +124,7 @@ def test_embeddings_match_the_same_steps_run_directly(tmp_path, monkeypatch):
 
 
 def test_the_library_example_in_the_manual_prints_what_it_says(capsys):
-    manual = (ROOT / "docs/pipelines.md").read_text("utf-8")
+    manual = (ROOT / "docs/guides/pipelines.md").read_text("utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", manual, re.S)
     exec(code, {})
     assert f"# {capsys.readouterr().out}" in code

@@ -256,8 +256,8 @@ class ModelSettings(Table):
     )
     graph: GraphSettings | None = Field(
         default=None,
-        description="Makes this a [pipeline](pipelines.md) of other served models, with no model "
-        "file of its own.",
+        description="Makes this a [pipeline](../guides/pipelines.md) of other served models, with "
+        "no model file of its own.",
     )
     inputs: dict[str, InputSettings] = Field(
         default={},
@@ -268,8 +268,9 @@ class ModelSettings(Table):
     )
     trust_remote_code: StrictBool = Field(
         default=False,
-        description="Lets [downloaded code](models.md#code-from-a-url) run: a hub repository's, or "
-        "what is added to a store that had none. It counts only under `[models.NAME]`.",
+        description="Lets [downloaded code](../guides/remote-models.md#code-from-a-url) run: a "
+        "hub repository's, or what is added to a store that had none. It counts only under "
+        "`[models.NAME]`.",
     )
     versions: VersionSettings = Field(
         default=VersionSettings(),

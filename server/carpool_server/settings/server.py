@@ -141,7 +141,7 @@ class ServerSettings(Table):
         default=False, description="Whether clients may load, unload and reload models."
     )
     log_format: Annotated[Literal["plain", "json"], _ANY_CASE] = Field(
-        default="plain", description="How [the log](monitoring.md#logs) is written."
+        default="plain", description="How [the log](metrics.md#logs) is written."
     )
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _ANY_CASE] = Field(
         default="info", description="The least that is logged. `debug` adds every failed request."
@@ -150,10 +150,10 @@ class ServerSettings(Table):
         default={}, description="A pool of threads that run models. `default` always exists."
     )
     tls: TlsSettings = Field(
-        default=TlsSettings(), description="[TLS and mutual TLS](operating.md#tls)."
+        default=TlsSettings(), description="[TLS and mutual TLS](../guides/security.md#tls)."
     )
     auth: AuthSettings = Field(
-        default=AuthSettings(), description="[Bearer tokens](operating.md#tokens)."
+        default=AuthSettings(), description="[Bearer tokens](../guides/security.md#tokens)."
     )
     triton: TritonSettings = Field(
         default=TritonSettings(), description="For [clients and dashboards of Triton](triton.md)."

@@ -1,6 +1,6 @@
 """The 22 behaviours that TF Serving's own tests pin down for its BatchingSession.
 
-A name with `differs` in it is a deliberate difference, listed in docs/library.md.
+A name with `differs` in it is a deliberate difference, listed in docs/reference/library.md.
 """
 
 import threading

@@ -9,7 +9,7 @@ from carpool_server.observability import metrics, stalls
 from support.scripted import request, scripted_server
 from support.servers import http_get
 
-MANUAL = Path(__file__).parents[3] / "docs" / "monitoring.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "reference" / "metrics.md"
 
 
 def documented():

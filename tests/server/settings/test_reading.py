@@ -173,7 +173,7 @@ def test_a_fault_in_the_config_file(server, text, message):
 
 def test_the_reference_page_is_current_and_its_examples_are_valid(model, server):
     script = ROOT / "scripts" / "generate_settings_reference.py"
-    page = (ROOT / "docs" / "settings.md").read_text()
+    page = (ROOT / "docs" / "reference" / "settings.md").read_text()
     assert page == runpy.run_path(script)["page"]()
     of_model, of_server = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert model(of_model).versions.labels == {"stable": 3}

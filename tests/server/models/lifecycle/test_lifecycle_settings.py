@@ -243,7 +243,7 @@ def test_a_pipeline_in_the_config_file_loads_when_its_model_arrives(repository, 
 
 
 def manual_example():
-    manual = (Path(__file__).parents[4] / "docs" / "models.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs" / "guides" / "models.md").read_text()
     return re.search(r"```toml\n(\[versions\].*?)```", manual, re.DOTALL)[1]
 
 
