@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from carpool_batching import PoolOptions, Scheduler, SessionError
+from carpool_server.dropin.tf_serving.model_config import Reloader
+from carpool_server.dropin.triton.metrics import TritonCollector
 from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.models.sources import Source
 from carpool_server.observability.metrics import ServerCollector
@@ -33,6 +35,9 @@ from carpool_server.transports.grpcio.standard import HEALTH_METHODS
 from carpool_server.transports.ports import Listening, address
 from carpool_server.transports.tls import read_tls
 
+if TYPE_CHECKING:  # Only `carpool tf-serving` pays for importing it.
+    from carpool_server.dropin.tf_serving.stand_in import StandIn
+
 logger = logging.getLogger(__name__)
 
 # After the grace, how much longer a model gets to return before it is abandoned.
@@ -51,9 +56,11 @@ class Server:
         hooks: LoadHooks | None = None,
         config_file: Path | None = None,
         listening: Listening | None = None,
+        stand_in: "StandIn | None" = None,
     ) -> None:
         self.settings = settings
         self._sources = sources
+        self._stand_in = stand_in
         self.access = Access(settings.auth)
         tls, self._https = read_tls(settings.tls)
         listening = listening or Listening()
@@ -87,7 +94,16 @@ class Server:
         self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
         ProcessCollector(namespace="carpool", registry=self.metrics)
         if settings.triton.metrics:
-            self.metrics.register(kserve.TritonCollector(self.registry))
+            self.metrics.register(TritonCollector(self.registry))
+        if stand_in:
+            stand_in.join(self.manager, self.registry, self.metrics)
+
+    @classmethod
+    def standing_in(cls, stand_in: "StandIn") -> Self:
+        """A server in the place of `tensorflow_model_server`."""
+        setup, hooks = stand_in.setup, stand_in.hooks
+        flags, listening = setup.model_flags, setup.listening
+        return cls([], setup.settings, flags, hooks=hooks, listening=listening, stand_in=stand_in)
 
     @property
     def grpc_address(self) -> str:
@@ -108,18 +124,25 @@ class Server:
             operator_endpoints(self.health, self.metrics, self.status),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
-            self.tf_serving_endpoints(),
+            self._tf_serving_endpoints(),
         ]
 
-    def tf_serving_endpoints(self) -> Endpoints:
+    def _tf_serving_endpoints(self) -> Endpoints:
+        if self._stand_in:
+            return self._stand_in.endpoints(self.gateway)
         settings = self.settings
         roots = self._sources if settings.model_management else ()
-        reloader = tf_serving.Reloader(self.manager, self.registry, roots, settings.models)
+        reloader = Reloader(self.manager, self.registry, roots, settings.models)
         options = tf_serving.Options(max_request_bytes=settings.max_request_bytes)
-        return tf_serving.endpoints(self.gateway, reloader, options)
+        return tf_serving.endpoints(self.gateway, reloader.handle_request, options)
 
     def start(self) -> Self:
         """Opens both ports and returns. Models go on loading until `registry.started` is set."""
+        if self._stand_in:
+            self._stand_in.start(self.open_ports)
+            if self._stand_in.setup.flags.enable_grpc_healthcheck_service:
+                self._grpc.health.add_names("PredictionService", "ModelService")
+            return self
         self.open_ports()
         try:
             self.manager.start()
@@ -161,6 +184,8 @@ class Server:
         """Answers what was accepted, within the grace. False if a model had to be abandoned."""
         if self.health.stopping:
             return True
+        if self._stand_in:
+            self._stand_in.stop()
         was_ready, self.health.stopping = self.health.is_ready(), True
         self._grpc.health.refresh()
         if was_ready:

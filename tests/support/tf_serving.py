@@ -12,9 +12,10 @@ from google.protobuf.message_factory import GetMessageClass
 from carpool_batching.core.dtypes import NUMPY_DTYPES
 from carpool_protos import foreign
 from carpool_server.dropin.tf_serving.flags import parse_flags
-from carpool_server.dropin.tf_serving.server import ModelServer
 from carpool_server.dropin.tf_serving.setup import work_out
+from carpool_server.dropin.tf_serving.stand_in import StandIn
 from carpool_server.protocols.tf_serving import messages as pb
+from carpool_server.server import Server
 from carpool_server.serving.registry import ModelEntry
 from support import models
 from support.kserve import python_model
@@ -207,7 +208,9 @@ def set_up(*arguments, host="127.0.0.1", **options):
 
 def model_server(*arguments, **options):
     """`carpool tf-serving` in this process, on loopback. Use it in a `with`."""
-    return ModelServer(set_up("--port=0", "--rest_api_port=0", *arguments, **options))
+    return Server.standing_in(
+        StandIn(set_up("--port=0", "--rest_api_port=0", *arguments, **options))
+    )
 
 
 def published(name):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from carpool_batching import InvalidInput, Tensors
+from carpool_server.common.json_arrays import kind_of, to_array
+from carpool_server.common.json_bytes import decode_b64
 from carpool_server.feeds.form import Row, RowForm, Rows
-from carpool_server.protocols.common.json_body import kind_of, to_array
-from carpool_server.protocols.common.json_bytes import decode_b64
 
 MAX_JSON_BYTES = 256 * 2**20
 """For a .json file, and for one line of a .jsonl file. Each is parsed whole."""

@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 
 from carpool_batching import BatchingOptions
 from carpool_batching.core.options import DEFAULT_POOL
-from carpool_server.backends import LoadOptions
 from carpool_server.settings.fields import (
     Bytes,
     Count,
@@ -23,8 +22,8 @@ from carpool_server.settings.graph import GraphSettings
 from carpool_server.settings.tensors import InputSettings, OutputSettings
 from carpool_server.settings.warmup import WarmupSettings
 
-# A key that is only passed on has the default of the option that it becomes.
-_BATCHING, _LOADING = BatchingOptions(), LoadOptions()
+# A batching key that is only passed on has the default of the option that it becomes.
+_BATCHING = BatchingOptions()
 
 
 def _rising(sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -158,7 +157,7 @@ class ExecutionSettings(Table):
         "Left out, a Python model whose identical runs differ is taken to be stateful.",
     )
     device: Annotated[str | tuple[str, ...], BeforeValidator(_devices)] = Field(
-        default=_LOADING.device,
+        default="cpu",
         description="`cpu`, `cuda`, `cuda:N`, or a list of these to share one queue.",
     )
     intra_op_threads: Count | None = Field(
@@ -167,7 +166,7 @@ class ExecutionSettings(Table):
         "`intra_op_threads` if it gives one. Left out, the pool decides.",
     )
     memory_arena: StrictBool = Field(
-        default=_LOADING.memory_arena,
+        default=True,
         description="Whether ONNX Runtime keeps the CPU memory of its largest run for later ones. "
         "Without it, each run allocates and frees its own.",
     )
@@ -181,7 +180,7 @@ class ExecutionSettings(Table):
         description="Modules to import first, for the custom operators that they register.",
     )
     tags: Annotated[Texts, Field(min_length=1)] = Field(
-        default=_LOADING.tags, description="Which graph of a SavedModel to load."
+        default=("serve",), description="Which graph of a SavedModel to load."
     )
     signature: Text | None = Field(
         default=None, description="Serve only this one of a SavedModel's signatures."

@@ -75,7 +75,7 @@ def test_nothing_is_imported_before_it_is_needed(monkeypatch):
     program = """if True:
         import sys, carpool_server.cli
         print(*sys.modules)
-        import carpool_server.cli.serve.running, carpool_server.dropin.tf_serving.server
+        import carpool_server.cli.serve.running, carpool_server.dropin.tf_serving.stand_in
         print(*sys.modules)
         import huggingface_hub.constants as hub
         print(hub.HF_HUB_DISABLE_TELEMETRY)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from carpool_server.cli.common.errors import UserError
 from carpool_server.dropin.tf_serving.files import read_model_config
+from carpool_server.dropin.tf_serving.model_config import with_settings
 from carpool_server.models.sources import Source
-from carpool_server.protocols.tf_serving.model_config import with_settings
 from carpool_server.settings import ServerSettings
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from carpool_batching import Tensors, TensorSpec
 from carpool_batching.core.dtypes import Array
 from carpool_server.cli.common.errors import UserError
-from carpool_server.protocols.common.json_body import array_json, dumps
-from carpool_server.protocols.common.json_bytes import as_text_or_b64
+from carpool_server.common.json_arrays import array_json
+from carpool_server.common.json_bytes import as_text_or_b64
+from carpool_server.protocols.common.json_body import dumps
 
 
 class JsonLinesWriter:

@@ -44,8 +44,9 @@ def tf_serving(
 
         from carpool_server.cli.serve.running import run_until_signalled
         from carpool_server.dropin.tf_serving.flags import parse_flags
-        from carpool_server.dropin.tf_serving.server import ModelServer
         from carpool_server.dropin.tf_serving.setup import work_out
+        from carpool_server.dropin.tf_serving.stand_in import StandIn
+        from carpool_server.server import Server
 
     try:
         with user_mistakes():
@@ -56,6 +57,7 @@ def tf_serving(
                 say(f"TensorFlow ModelServer: Carpool {version('carpool-serving')}")
                 return
             own = {"host": host, "log_format": log_format, "log_level": log_level}
-            run_until_signalled(ModelServer(work_out(flags, config, reload_config_roots, **own)))
+            stand_in = StandIn(work_out(flags, config, reload_config_roots, **own))
+            run_until_signalled(Server.standing_in(stand_in))
     except typer.Exit:
         raise typer.Exit(_TF_SERVING_FAILURE) from None

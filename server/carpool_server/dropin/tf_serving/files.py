@@ -7,10 +7,10 @@ from typing import Any
 from google.protobuf import text_format
 
 from carpool_batching import InvalidInput
+from carpool_server.dropin.tf_serving.model_config import configured_models
 from carpool_server.models.remote.single_file import RemoteFile
 from carpool_server.models.sources import Source
 from carpool_server.protocols.tf_serving import messages
-from carpool_server.protocols.tf_serving.model_config import configured_models
 from carpool_server.settings import ConfiguredModel, SettingsError
 from carpool_server.settings.reading import read_text
 from carpool_server.transports.ports import Tls

@@ -13,9 +13,9 @@ from carpool_batching.core.options import DEFAULT_POOL
 from carpool_server.dropin.tf_serving import files
 from carpool_server.dropin.tf_serving.batching import UNBATCHED, read_batching
 from carpool_server.dropin.tf_serving.flags import Flags, parse_channel_arguments
+from carpool_server.dropin.tf_serving.model_config import configured_models, with_settings
 from carpool_server.models.sources import Source
 from carpool_server.protocols.tf_serving.messages import ModelServerConfig
-from carpool_server.protocols.tf_serving.model_config import configured_models, with_settings
 from carpool_server.settings import ConfiguredModel, ServerSettings, SettingsError
 from carpool_server.settings.errors import key_text
 from carpool_server.settings.reading import read_model_settings, read_server_settings

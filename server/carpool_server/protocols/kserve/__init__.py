@@ -4,13 +4,10 @@ from carpool_server.models.manager import ModelManager
 from carpool_server.protocols.kserve.grpc_service import grpc_endpoints
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.rest import LOAD, UNLOAD, RestService
-from carpool_server.protocols.kserve.statistics import TritonCollector
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints
-
-__all__ = ["TritonCollector", "endpoints"]
 
 
 def endpoints(

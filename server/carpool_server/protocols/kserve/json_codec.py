@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from carpool_batching import InvalidInput, Result, TensorSpec
 from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES
 from carpool_batching.core.layout import MAX_RANK, Buffer, TensorInfo, buffer_of, make_layout
+from carpool_server.common import json_arrays
 from carpool_server.protocols.common import json_body
 from carpool_server.protocols.common.buffers import arrange, strings_buffer
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
@@ -96,7 +97,7 @@ def encode(request: RestInference, result: Result, version: ServedVersion) -> li
             binary.append(tensors.to_raw(tensor, buffer))
             content = {"parameters": {"binary_data_size": len(binary[-1])}}
         else:
-            content = {"data": json_body.array_json(name, tensor.view(buffer).ravel())}
+            content = {"data": json_arrays.array_json(name, tensor.view(buffer).ravel())}
         outputs.append(output | content)
     reply = {"model_name": version.name, "model_version": str(version.number), "outputs": outputs}
     return [json_body.dumps({"id": request.id, **reply} if request.id else reply), *binary]
@@ -108,7 +109,7 @@ def member(of: Parameters, key: str, default: T, owner: str) -> T:
     if value is None:
         return default
     if type(value) is not type(default):
-        found, wanted = json_body.kind_of(value), json_body.kind_of(default)
+        found, wanted = json_arrays.kind_of(value), json_arrays.kind_of(default)
         raise InvalidInput(f"`{key}` of {owner} is {found}, expected {wanted}")
     return value
 
@@ -171,7 +172,7 @@ def _is_size(value: Any) -> bool:
 def _from_json(tensor: TensorInfo, data: Any) -> Buffer:
     # Text stays text, as most models take it. It would be decoded again on the event loop.
     dtype = "string" if tensor.dtype in STRING_DTYPES else tensor.dtype
-    array = json_body.to_array(tensor.name, data, dtype)
+    array = json_arrays.to_array(tensor.name, data, dtype)
     tensors.check_count(tensor, array.size)
     nested, wanted = ([n for n in shape if n > 1] for shape in (array.shape, tensor.shape))
     # Such as rows for columns. Data that is flattened, wholly or in part, has fewer dimensions.

@@ -1,16 +1,8 @@
-"""A version's meters as Triton reports them: over the protocol, and as `nv_inference_*` metrics.
-
-They cover the requests of every protocol.
-"""
+"""A version's meters as Triton reports them. They cover the requests of every protocol."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
-
-from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily, UnknownMetricFamily
-from prometheus_client.registry import Collector
 
 from carpool_server.protocols.kserve.errors import STATUSES
 from carpool_server.protocols.kserve.inference import Target
@@ -21,7 +13,7 @@ from carpool_server.serving.served import ServedVersion
 _compute_seconds_reported: WeakKeyDictionary[VersionMeters, float] = WeakKeyDictionary()
 
 
-class _Totals(NamedTuple):
+class Totals(NamedTuple):
     """Times are summed over requests, so a run counts once for each request in it."""
 
     rows: int
@@ -32,18 +24,6 @@ class _Totals(NamedTuple):
     compute_seconds: float
     failures: Counter[str]
     failed_seconds: float
-
-
-_COUNTERS: dict[str, tuple[str, Callable[[_Totals], float]]] = {
-    "request_success": ("Requests that succeeded.", lambda t: t.successes),
-    "count": ("Rows that were run.", lambda t: t.rows),
-    "exec_count": ("Model runs.", lambda t: t.runs),
-    "request_duration_us": ("Requests' time from decoding to result.", lambda t: t.seconds * 1e6),
-    "queue_duration_us": ("Requests' time in the queue.", lambda t: t.queue_seconds * 1e6),
-    "compute_infer_duration_us": ("Requests' time in runs.", lambda t: t.compute_seconds * 1e6),
-    "compute_input_duration_us": ("Zero: merging counts as part of a run.", lambda t: 0),
-    "compute_output_duration_us": ("Zero: splitting counts as part of a run.", lambda t: 0),
-}
 
 
 def model_statistics(registry: Registry, to: Target) -> dict[str, Any]:
@@ -58,35 +38,7 @@ def model_statistics(registry: Registry, to: Target) -> dict[str, Any]:
     return {"model_stats": [_statistics(version) for version in versions]}
 
 
-class TritonCollector(Collector):
-    """Its counters are untyped, since prometheus_client would add `_total` to their names."""
-
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-
-    def collect(self) -> Iterable[Metric]:
-        labels = ["model", "version"]
-        counters = [
-            (UnknownMetricFamily(f"nv_inference_{name}", text, labels=labels), read)
-            for name, (text, read) in _COUNTERS.items()
-        ]
-        failures = UnknownMetricFamily(
-            "nv_inference_request_failure", "Requests that failed.", labels=[*labels, "reason"]
-        )
-        pending = GaugeMetricFamily(
-            "nv_inference_pending_request_count", "Rows waiting to run.", labels=labels
-        )
-        for version in self._registry.served_versions():
-            values, totals = [version.name, str(version.number)], _totals(version.meters)
-            for counter, read in counters:
-                counter.add_metric(values, round(read(totals)))
-            for reason in sorted({status.reason for status in STATUSES.values()}):
-                failures.add_metric([*values, reason], totals.failures[reason])
-            pending.add_metric(values, version.queued_rows())
-        return [*(counter for counter, _ in counters), failures, pending]
-
-
-def _totals(meters: VersionMeters) -> _Totals:
+def totals_of(meters: VersionMeters) -> Totals:
     by_api = list(meters.requests.values())
     queue, runs = meters.queue_seconds.snapshot(), meters.batch_size.snapshot()
     latencies = [meter.latency.snapshot() for meter in by_api]
@@ -98,7 +50,7 @@ def _totals(meters: VersionMeters) -> _Totals:
     for meter in by_api:
         for code, count in dict(meter.failures).items():
             failures[STATUSES[code].reason] += count
-    return _Totals(
+    return Totals(
         rows=round(runs.sum),
         runs=runs.total,
         successes=sum(latency.total for latency in latencies),
@@ -111,7 +63,7 @@ def _totals(meters: VersionMeters) -> _Totals:
 
 
 def _statistics(version: ServedVersion) -> dict[str, Any]:
-    totals = _totals(version.meters)
+    totals = totals_of(version.meters)
     durations = {
         "success": (totals.successes, totals.seconds),
         "fail": (totals.failures.total(), totals.failed_seconds),

@@ -1,15 +1,19 @@
 """TF Serving's gRPC and REST APIs, for models of every backend. TensorFlow is never imported."""
 
+from collections.abc import Callable
+
 from carpool_server.protocols.tf_serving.front import Front, Options
 from carpool_server.protocols.tf_serving.grpc_service import grpc_endpoints
-from carpool_server.protocols.tf_serving.model_config import Reloader
 from carpool_server.protocols.tf_serving.rest import rest_routes
 from carpool_server.serving.gateway import Gateway
 from carpool_server.transports.calls import Endpoints
 
-__all__ = ["Options", "Reloader", "endpoints"]
+__all__ = ["Options", "endpoints"]
 
 
-def endpoints(gateway: Gateway, reloader: Reloader, options: Options) -> Endpoints:
+def endpoints(
+    gateway: Gateway, reload_config: Callable[[bytes], bytes], options: Options
+) -> Endpoints:
     front = Front(gateway, options)
-    return Endpoints.union([grpc_endpoints(front, reloader), Endpoints(http=rest_routes(front))])
+    grpc = grpc_endpoints(front, reload_config)
+    return Endpoints.union([grpc, Endpoints(http=rest_routes(front))])

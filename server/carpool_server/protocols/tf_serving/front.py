@@ -2,17 +2,25 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
-from carpool_batching import InvalidInput, SessionError
+from carpool_batching import InvalidInput, RunMetadata, SessionError
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, PREDICT_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
-from carpool_server.protocols.tf_serving.metrics import TfMetrics
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.errors import for_the_caller
 
 ANY_METHOD = (PREDICT_METHOD, CLASSIFY_METHOD, REGRESS_METHOD)
+
+
+class Recorder(Protocol):
+    """What TF Serving's own metrics are told of each request."""
+
+    def count(self, header: Header, status: str) -> None: ...
+    def succeeded(self, header: Header, seconds: float, run: RunMetadata) -> None: ...
+    def count_examples(self, model: str, examples: int) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +32,7 @@ class Options:
     """Whether a signature is refused for a call that its method name does not declare."""
     rest_timeout_s: float = math.inf
     allow_cors: bool = False
-    metrics: TfMetrics | None = None
+    metrics: Recorder | None = None
 
 
 class Front:

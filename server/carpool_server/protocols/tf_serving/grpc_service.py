@@ -18,7 +18,6 @@ from carpool_server.protocols.tf_serving.examples import (
     read_examples,
 )
 from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
-from carpool_server.protocols.tf_serving.model_config import Reloader
 from carpool_server.protocols.tf_serving.multi_inference import (
     InferenceTask,
     read_tasks,
@@ -32,7 +31,7 @@ from carpool_server.transports.calls import Call, Endpoints
 from carpool_server.transports.errors import for_the_caller
 
 
-def grpc_endpoints(front: Front, reloader: Reloader) -> Endpoints:
+def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> Endpoints:
     inference = _Inference(front)
     prediction = f"/{messages.PREDICTION_SERVICE.full_name}/"
     model = f"/{messages.MODEL_SERVICE.full_name}/"
@@ -47,7 +46,7 @@ def grpc_endpoints(front: Front, reloader: Reloader) -> Endpoints:
         cold={
             prediction + apis.METADATA: partial(_metadata, front),
             model + apis.STATUS: partial(_status, front),
-            reload: reloader.handle_request,
+            reload: reload_config,
         },
         services=[messages.PREDICTION_SERVICE, messages.MODEL_SERVICE],
         management={reload},

@@ -8,9 +8,10 @@ import numpy as np
 
 from carpool_batching import Code, InvalidInput, Result, SessionError, SessionSpec, TensorSpec
 from carpool_batching.core.dtypes import Array
+from carpool_server.common.json_arrays import array_json, kind_of, to_array
+from carpool_server.common.json_bytes import as_b64, as_text_or_b64, decode_b64
 from carpool_server.protocols.common.buffers import encoded_strings
-from carpool_server.protocols.common.json_body import array_json, kind_of, parse_object, to_array
-from carpool_server.protocols.common.json_bytes import as_b64, as_text_or_b64, decode_b64
+from carpool_server.protocols.common.json_body import parse_object
 from carpool_server.protocols.common.limits import too_many
 from carpool_server.protocols.common.wire import MAX_FIELDS
 from carpool_server.protocols.tf_serving import examples, messages

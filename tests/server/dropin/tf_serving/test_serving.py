@@ -18,9 +18,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from carpool_server.backends import LoadError
 from carpool_server.cli.serve.banner import banner
 from carpool_server.dropin.tf_serving.flags import parse_flags
-from carpool_server.dropin.tf_serving.server import ModelServer
 from carpool_server.dropin.tf_serving.setup import work_out
+from carpool_server.dropin.tf_serving.stand_in import StandIn
 from carpool_server.protocols.tf_serving import messages as pb
+from carpool_server.server import Server
 from carpool_server.transports.errors import ListenError
 from support import kserve
 from support.certificates import Authority
@@ -61,7 +62,7 @@ def polling_server(*arguments):
         file_system_poll_wait_seconds=0.02,
         model_config_file_poll_wait_seconds=0.02,
     )
-    return ModelServer(work_out(flags, host="127.0.0.1"))
+    return Server.standing_in(StandIn(work_out(flags, host="127.0.0.1")))
 
 
 @pytest.fixture
@@ -309,4 +310,6 @@ def test_a_port_in_use_names_its_own_flag(half):
     with model_server(half) as first:
         taken = first.http_address.rpartition(":")[2]
         with pytest.raises(ListenError, match="pick another with --rest_api_port"):
-            ModelServer(set_up(half, "--port=0", f"--rest_api_port={taken}")).start()
+            Server.standing_in(
+                StandIn(set_up(half, "--port=0", f"--rest_api_port={taken}"))
+            ).start()

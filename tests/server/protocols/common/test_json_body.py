@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.dtypes import NUMPY_DTYPES
-from carpool_server.protocols.common.json_body import array_json, dumps, parse_object, to_array
+from carpool_server.common.json_arrays import array_json, to_array
+from carpool_server.protocols.common.json_body import dumps, parse_object
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from carpool_batching import InvalidInput
+from carpool_server.dropin.tf_serving.model_config import configured_models
 from carpool_server.protocols.tf_serving import messages as pb
-from carpool_server.protocols.tf_serving.model_config import configured_models
 from support.kserve import rest
 from support.tf_serving import WIRE_TYPES, examples, predict_request, spec, stub_for
 

@@ -8,10 +8,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from carpool_batching import InvalidInput, SessionError
+from carpool_server.dropin.tf_serving.model_config import Reloader, configured_models
 from carpool_server.models.sources import Source
-from carpool_server.protocols.tf_serving import Reloader
 from carpool_server.protocols.tf_serving import messages as pb
-from carpool_server.protocols.tf_serving.model_config import configured_models
 from support.models import half_plus_two
 from support.scripted import refusal
 from support.servers import serving

@@ -1,30 +1,30 @@
-"""A server that starts as TF Serving does: its ports open only once its models have loaded."""
+"""What `carpool tf-serving` adds to a server: TF Serving's start, warm-up and followed config."""
 
 import logging
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
 
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from carpool_batching import SessionError
 from carpool_server.backends import LoadError
 from carpool_server.dropin.tf_serving.batching import with_version_file
 from carpool_server.dropin.tf_serving.files import file_at, read_model_config
+from carpool_server.dropin.tf_serving.metrics import TfMetrics
+from carpool_server.dropin.tf_serving.model_config import Reloader, why_unavailable
 from carpool_server.dropin.tf_serving.setup import Setup
 from carpool_server.dropin.tf_serving.warmup import WARMUP_FILE, replay_records
-from carpool_server.models.manager import LoadHooks
+from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.observability.routes import metrics_page
 from carpool_server.protocols import tf_serving
-from carpool_server.protocols.tf_serving.metrics import TfMetrics
-from carpool_server.protocols.tf_serving.model_config import why_unavailable
-from carpool_server.server import Server
-from carpool_server.serving.registry import State
+from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.registry import Registry, State
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 from carpool_server.transports.calls import Endpoints
@@ -34,76 +34,75 @@ logger = logging.getLogger(__name__)
 _LOOK_AGAIN_SECONDS = 0.05
 
 
-class ModelServer(Server):
+class StandIn:
+    """A part of a `Server`, which calls `join` first, and the rest as it starts and stops."""
+
     def __init__(self, setup: Setup) -> None:
-        hooks = LoadHooks(self._version_settings, self._before_publish)
-        super().__init__(
-            [], setup.settings, setup.model_flags, hooks=hooks, listening=setup.listening
-        )
-        self._setup = setup
-        self._flags = flags = setup.flags
+        self.setup = setup
+        self.hooks = LoadHooks(self._version_settings, self._before_publish)
+        self._flags = setup.flags
         self._stopping = threading.Event()
-        self._tf_metrics = TfMetrics(self.registry) if setup.metrics_path else None
+
+    def join(self, manager: ModelManager, registry: Registry, metrics: CollectorRegistry) -> None:
+        self._manager, self._registry, self._metrics = manager, registry, metrics
+        setup = self.setup
+        self._tf_metrics = TfMetrics(registry) if setup.metrics_path else None
         if self._tf_metrics:
-            self.metrics.register(self._tf_metrics)
-        self._reloader = tf_serving.Reloader(
-            self.manager,
-            self.registry,
+            metrics.register(self._tf_metrics)
+        self._reloader = Reloader(
+            manager,
+            registry,
             setup.reload_roots,
             setup.by_name,
-            allow_unavailable_labels=flags.allow_version_labels_for_unavailable_models,
+            allow_unavailable_labels=self._flags.allow_version_labels_for_unavailable_models,
         )
         self._reloader.applied = setup.listed
 
-    def tf_serving_endpoints(self) -> Endpoints:
+    def endpoints(self, gateway: Gateway) -> Endpoints:
         options = tf_serving.Options(
-            max_request_bytes=self.settings.max_request_bytes,
+            max_request_bytes=self.setup.settings.max_request_bytes,
             as_tensor_content=self._flags.enable_serialization_as_tensor_content,
             check_method_names=self._flags.enable_signature_method_name_check,
-            rest_timeout_s=self._setup.rest_timeout_s,
+            rest_timeout_s=self.setup.rest_timeout_s,
             allow_cors=self._flags.rest_api_enable_cors_support,
             metrics=self._tf_metrics,
         )
-        path = self._setup.metrics_path
-        page = [web.get(path, metrics_page(self.metrics))] if path else []
-        api = tf_serving.endpoints(self.gateway, self._reloader, options)
+        path = self.setup.metrics_path
+        page = [web.get(path, metrics_page(self._metrics))] if path else []
+        api = tf_serving.endpoints(gateway, self._reloader.handle_request, options)
         return Endpoints.union([Endpoints(http=page), api])
 
-    def start(self) -> Self:
+    def start(self, open_ports: Callable[[], None]) -> None:
         """Blocks the main thread until every model is served, so an open port means ready."""
         try:
             with _signals_interrupt():
-                self.manager.start()
+                self._manager.start()
                 self._wait_for_models()
-            self.open_ports()
+            open_ports()
         except BaseException:
-            self.manager.close(timeout=0)
+            self._manager.close(timeout=0)
             raise
-        if self._flags.enable_grpc_healthcheck_service:
-            self._grpc.health.add_names("PredictionService", "ModelService")
         if self._flags.model_config_file and self._flags.model_config_file_poll_wait_seconds > 0:
             threading.Thread(target=self._follow_config, name="carpool-config", daemon=True).start()
-        return self
 
-    def stop(self) -> bool:
+    def stop(self) -> None:
         self._stopping.set()
-        return super().stop()
 
     def _wait_for_models(self) -> None:
         """A failed model has as long as TF Serving's retries would take for its files to change."""
-        flags, models = self._flags, self.settings.models
+        flags, models = self._flags, self.setup.settings.models
         retries = flags.max_num_load_retries
         patience = retries * flags.load_retry_interval_micros / 1e6 if retries >= 0 else math.inf
         give_up_at, told = math.inf, ""
         while True:
-            self.manager.settle()
-            missing = [(n, why) for n in models if (why := why_unavailable(self.registry, n))]
+            self._manager.settle()
+            missing = [(n, why) for n in models if (why := why_unavailable(self._registry, n))]
             if not missing:
                 break
             problem = "model {!r} did not become available: {}".format(*missing[0])
             if any(self._has_failed(name) for name, _ in missing):
                 give_up_at = min(give_up_at, time.monotonic() + patience)
-            if time.monotonic() >= give_up_at or not self.settings.poll_interval_s:
+            if time.monotonic() >= give_up_at or not self.setup.settings.poll_interval_s:
                 raise LoadError(problem)
             if problem != told:
                 limit = f" up to {patience:g} s" if give_up_at < math.inf else ""
@@ -115,7 +114,7 @@ class ModelServer(Server):
             raise LoadError(error.message) from None
 
     def _has_failed(self, name: str) -> bool:
-        entry = self.registry.entries.get(name)
+        entry = self._registry.entries.get(name)
         return entry is not None and any(s.state is State.FAILED for s in entry.statuses.values())
 
     def _follow_config(self) -> None:
@@ -147,7 +146,9 @@ class ModelServer(Server):
         repeats = max(1, self._flags.num_request_iterations_for_warmup)
         started, status = time.monotonic(), "UNKNOWN"
         try:
-            replay_records(version, folder / WARMUP_FILE, repeats, self.settings.max_request_bytes)
+            replay_records(
+                version, folder / WARMUP_FILE, repeats, self.setup.settings.max_request_bytes
+            )
             status = "OK"
         except SessionError as error:
             status = error.code.name
