@@ -7,8 +7,7 @@ request during a reload. This steps over them.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
+from carpool_protos.wire import VARINT, field_start, varint, walk
 
 
 class Field(NamedTuple):
@@ -51,43 +50,13 @@ class Message:
 def encode(number: int, value: int | str | bytes) -> bytes:
     """Encodes one field. A message is its fields, joined."""
     if isinstance(value, int):
-        return _varint(number << 3 | _VARINT) + _varint(value)
+        return varint(number << 3 | VARINT) + varint(value)
     data = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(len(data)) + data
+    return field_start(number, len(data)) + data
 
 
 def _read_fields(data: memoryview) -> Iterator[Field]:
-    end = 0
-    while end < len(data):
-        first = end
-        tag, start = _read_varint(data, first)
-        number, kind = divmod(tag, 8)
-        if number and kind == _VARINT:
-            _, end = _read_varint(data, start)
-        elif number and kind == _LENGTH_DELIMITED:
-            length, start = _read_varint(data, start)
-            end = start + length
-        elif number and kind in _FIXED_SIZES:
-            end = start + _FIXED_SIZES[kind]
-        else:
-            raise ValueError("it is not a protobuf message")
-        if end > len(data):
-            raise ValueError(f"it ends at least {end - len(data)} bytes early")
+    first = 0
+    for number, _, start, end in walk(data, 0, len(data)):
         yield Field(number, data[start:end], data[first:end])
-
-
-def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    raise ValueError("it ends in the middle of a number")
-
-
-def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value >= 0x80:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
+        first = end

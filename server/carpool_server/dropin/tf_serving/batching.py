@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from carpool_server.dropin.tf_serving.files import File, read_text_proto
+from carpool_server.dropin.text_proto import File, read_text_proto
 from carpool_server.protocols.tf_serving.messages import BatchingParameters
 from carpool_server.settings import Layer, ModelSettings, SettingsError
 from carpool_server.settings.layers import combine

@@ -2,38 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import Any
-
-from google.protobuf import text_format
 
 from carpool_batching import InvalidInput
+from carpool_server.dropin.text_proto import File, read_text_proto
 from carpool_server.dropin.tf_serving.model_config import configured_models
 from carpool_server.models.remote.single_file import RemoteFile
 from carpool_server.models.sources import Source
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.settings import ConfiguredModel, SettingsError
-from carpool_server.settings.reading import read_text
 from carpool_server.transports.ports import Tls
 
 DEFAULT_METRICS_PATH = "/monitoring/prometheus/metrics"
 
-File = Path | RemoteFile
-
 
 def file_at(location: str) -> File:
     return RemoteFile(location) if Source(location).is_remote else Path(location)
-
-
-def read_text_proto(file: File, message_class: Any) -> Any:
-    text = read_text(file) if isinstance(file, Path) else file.read_text()
-    try:
-        return text_format.Parse(text, message_class())
-    except text_format.ParseError as error:
-        # The parser's own message quotes the line, which in this one file may be a private key.
-        is_secret = message_class is messages.SSLConfig
-        where = f"at line {error.GetLine()}" if is_secret else str(error)[:500]
-        name = message_class.DESCRIPTOR.full_name
-        raise SettingsError(f"{file}: Error parsing text-format {name}: {where}") from None
 
 
 def read_model_config(file: File) -> dict[str, ConfiguredModel]:
@@ -53,7 +36,7 @@ def read_metrics_path(file: File) -> str | None:
 
 
 def read_tls(file: File) -> Tls:
-    config = read_text_proto(file, messages.SSLConfig)
+    config = read_text_proto(file, messages.SSLConfig, is_secret=True)
     for field in ("server_key", "server_cert", *["custom_ca"] * config.client_verify):
         if not re.search(r"-----BEGIN [A-Z ]+-----\r?\n", getattr(config, field)):
             raise SettingsError(

@@ -10,6 +10,7 @@ from typing import Any
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.options import DEFAULT_POOL
+from carpool_server.dropin.text_proto import File
 from carpool_server.dropin.tf_serving import files
 from carpool_server.dropin.tf_serving.batching import UNBATCHED, read_batching
 from carpool_server.dropin.tf_serving.flags import Flags, parse_channel_arguments
@@ -187,7 +188,7 @@ def _listening(flags: Flags, grpc_options: dict[str, int | str]) -> Listening:
     )
 
 
-def _path(text: str) -> files.File | None:
+def _path(text: str) -> File | None:
     return files.file_at(text) if text else None
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+
 from carpool_batching import Code, InvalidInput, SessionError
 from carpool_batching.core.layout import unflatten
 from carpool_server.protocols.common import wire
@@ -41,8 +43,8 @@ def replay_records(version: ServedVersion, file: Path, repeats: int, max_bytes: 
 def read_records(file: Path) -> Iterator[bytes]:
     """The records of an uncompressed TFRecord file.
 
-    The data's own checksum would take minutes in Python for a large file. It is left unchecked,
-    since the data is parsed anyway, and a wrong tensor value does a warm-up no harm.
+    The data's own checksum is left unchecked: the data is parsed anyway, and a wrong tensor value
+    does a warm-up no harm.
     """
     with file.open("rb") as stream:
         size = file.stat().st_size
@@ -57,12 +59,7 @@ def read_records(file: Path) -> Iterator[bytes]:
 
 
 def _masked_crc32c(data: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    crc ^= 0xFFFFFFFF
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

@@ -4,11 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import text_format
-
 from carpool_protos.foreign import message_class
-from carpool_server.settings import SettingsError
-from carpool_server.settings.reading import read_text
+from carpool_server.dropin.text_proto import read_text_proto
 
 NOT_GIVEN = -(2**31)
 """Stands for a `max_batch_size` that the file leaves out, which protobuf would read as 0."""
@@ -16,13 +13,9 @@ NOT_GIVEN = -(2**31)
 
 def parse_config(path: Path) -> Any:
     """Returns an `inference.ModelConfig`. Raises `SettingsError`."""
-    text, config = read_text(path), message_class("kserve", "inference.ModelConfig")
-    try:
-        text_format.Parse(text, config())  # Unlike Merge, it refuses a field that is given twice.
-        return text_format.Merge(text, config(max_batch_size=NOT_GIVEN))
-    except text_format.ParseError as error:
-        reason = " ".join(str(error).split())
-        raise SettingsError(f"{path}: is not a valid Triton configuration: {reason:.300}") from None
+    config = message_class("kserve", "inference.ModelConfig")
+    complaint = "is not a valid Triton configuration"
+    return read_text_proto(path, config, complaint, max_batch_size=NOT_GIVEN)
 
 
 def set_fields(message: Any, prefix: str = "") -> Iterator[str]:

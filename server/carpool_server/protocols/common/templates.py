@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.layout import Buffer
-from carpool_server.protocols.common.wire import delimited_fields
+from carpool_protos.wire import delimited_fields
 
 HeaderT = TypeVar("HeaderT")
 

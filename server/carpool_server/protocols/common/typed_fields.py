@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from carpool_batching.core.casting import cast
 from carpool_batching.core.dtypes import Array
-from carpool_server.protocols.common import wire
+from carpool_protos import wire
 
 # Integers go one by one through Python objects, in a call that keeps the GIL.
 _PIECE_ELEMENTS = 2**14

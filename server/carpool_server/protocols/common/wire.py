@@ -1,6 +1,5 @@
-"""The little of protobuf's wire format that the hot methods handle themselves."""
+"""Parses a caller's protobuf message, within bounds on what it may become."""
 
-from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,15 +8,13 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from carpool_batching import InvalidInput
+from carpool_protos.wire import LENGTH_DELIMITED, walk
 from carpool_protos.wire import field_start as field_start
 from carpool_server.protocols.common.limits import LANE_BYTES, LANE_OBJECTS, too_many
 from carpool_server.transports.detour import leave_lane
 
 MessageT = TypeVar("MessageT", bound=Message)
 
-_VARINT, _FIXED64, _LENGTH_DELIMITED, _FIXED32 = 0, 1, 2, 5
-_FIXED_BYTES = {_FIXED64: 8, _FIXED32: 4}
-_MAX_VARINT_BYTES = 10
 # Parsed, a field of two bytes takes up to 70, and a packed integer of one byte takes up to 16.
 MAX_FIELDS = 2**20
 MAX_PACKED_INTEGERS = 2**25
@@ -36,40 +33,9 @@ def parse(message_class: type[MessageT], payload: bytes) -> MessageT:
         if len(payload) > _UNCOUNTED_BYTES:
             _check_counts(message_class.DESCRIPTOR, payload)
         return message_class.FromString(payload)
-    except (DecodeError, IndexError):
+    except (DecodeError, ValueError):
         name = message_class.DESCRIPTOR.full_name
         raise InvalidInput(f"the request is not a valid {name} message") from None
-
-
-def delimited_fields(payload: bytes, start: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The number, start and end of each string, bytes or message field of a valid message.
-
-    Raises `ValueError` at a group, which none of our protocols has.
-    """
-    while start < end:
-        tag, start = read_varint(payload, start)
-        kind = tag & 7
-        if kind == _LENGTH_DELIMITED:
-            length, start = read_varint(payload, start)
-            yield tag >> 3, start, start + length
-            start += length
-        elif kind == _VARINT:
-            _, start = read_varint(payload, start)
-        elif kind in _FIXED_BYTES:
-            start += _FIXED_BYTES[kind]
-        else:
-            raise ValueError("the message has a group")
-
-
-def read_varint(payload: bytes, position: int) -> tuple[int, int]:
-    """Its value and its end. Raises `IndexError` at one that is cut short or too long."""
-    value = shift = 0
-    while (byte := payload[position]) & 0x80:
-        value |= (byte & 0x7F) << shift
-        position, shift = position + 1, shift + 7
-        if shift == 7 * _MAX_VARINT_BYTES:
-            raise IndexError
-    return value | byte << shift, position + 1
 
 
 def _check_counts(descriptor: Any, payload: bytes) -> None:
@@ -87,37 +53,23 @@ def _check_counts(descriptor: Any, payload: bytes) -> None:
 
 
 def _packed_integers(descriptor: Any, payload: bytes, most_fields: int) -> list[range] | None:
-    """Where they are in a message that may be malformed, or `None` past `most_fields`.
-
-    A refusal waits for a million turns of this loop, so it makes no call for a short field.
-    """
+    """Where they are in a message that may be malformed, or `None` past `most_fields`."""
     packed = []
-    unwalked = [(_fields_to_follow(descriptor), 0, len(payload))]
+    unwalked = [(_fields_to_follow(descriptor), walk(payload, 0, len(payload), groups=True))]
     while unwalked:
-        to_follow, position, end = unwalked.pop()
-        while position < end:
-            tag, position = payload[position], position + 1
-            if tag >= 0x80:
-                tag, position = read_varint(payload, position - 1)
-            if (kind := tag & 7) in (_LENGTH_DELIMITED, _VARINT):
-                length, start = payload[position], position + 1
-                if length >= 0x80:
-                    length, start = read_varint(payload, position)
-                position = start if kind == _VARINT else start + length
-                if position > end:
-                    raise DecodeError
-                if position > start and (inner := to_follow.get(tag >> 3)) is not None:
-                    if inner is _INTEGERS:
-                        packed.append(range(start, position))
-                    elif inner is _SHAPE:
-                        most_fields -= length
-                    else:
-                        unwalked.append((to_follow, position, end))
-                        to_follow, position, end = inner, start, position
-            else:
-                position += _FIXED_BYTES.get(kind, 0)
-            if (most_fields := most_fields - 1) < 0:
+        to_follow, fields = unwalked[-1]
+        for number, kind, start, end in fields:
+            inner = to_follow.get(number) if end > start and kind == LENGTH_DELIMITED else None
+            most_fields -= 1 + end - start if inner is _SHAPE else 1
+            if most_fields < 0:
                 return None
+            if inner is _INTEGERS:
+                packed.append(range(start, end))
+            elif inner is not None and inner is not _SHAPE:
+                unwalked.append((inner, walk(payload, start, end, groups=True)))
+                break
+        else:
+            unwalked.pop()
     return packed
 
 

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from carpool_batching import InvalidInput, Result, SessionError
+from carpool_batching import InvalidInput, Result
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
 from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
@@ -17,14 +18,13 @@ from carpool_server.protocols.kserve.inference import (
     PARAMETER_NAMES,
     Inference,
     Parameters,
-    Target,
     interpret,
     refuse_shared_memory,
     target,
 )
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
 from carpool_server.protocols.kserve.outputs import requested_outputs
-from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
 
@@ -57,21 +57,18 @@ class InferDecoder:
         self.decode = TemplateCache(self._parse, data_field, InferRequest.ID_FIELD_NUMBER).decode
 
     def _parse(self, payload: bytes) -> Decoded[Inference]:
-        to, request_id = Target(""), ""
-        try:
+        with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
             request = wire.parse(InferRequest, payload)
-            to, request_id = target(request.model_name, request.model_version), request.id
+            arrival.request_id = request.id
+            arrival.names(*(to := target(request.model_name, request.model_version)))
             check_names("inputs", request.inputs)
             check_names("outputs", request.outputs)
             layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes))
             outputs = [(output.name, _plain(output.parameters)) for output in request.outputs]
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
-        except SessionError as error:
-            self._gateway.count_refusal(self._api, error, *to, request_id=request_id)
-            raise
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
             inference = inference._replace(typed_reply=True)
-        return inference, buffers, request_id.encode()
+        return inference, buffers, request.id.encode()
 
 
 def encode_response(

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from carpool_batching import Code, SessionError
 from carpool_server.common.text import bounded_text
+from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import (
     json_response,
     off_loop,
@@ -23,7 +24,7 @@ from carpool_server.protocols.kserve.inference import Target, target
 from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER, RestInference
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
-from carpool_server.serving.gateway import Gateway
+from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.registry import NotLoaded
 from carpool_server.serving.request_ids import HTTP_HEADER
 from carpool_server.transports.errors import for_the_caller
@@ -69,11 +70,9 @@ class RestService:
 
     async def _infer(self, request: web.Request) -> web.Response:
         to, request_id = _named(request), request.headers.get(HTTP_HEADER, "")
-        try:
+        with Arrival(self._gateway, Header(json_codec.API, "", ()), request_id) as arrival:
+            arrival.names(*to)
             decoded = await self._decode(to, request)
-        except SessionError as error:
-            self._gateway.count_refusal(json_codec.API, error, *to, request_id=request_id)
-            raise
         header, deadline = decoded.inference.header, decoded.inference.deadline(math.inf)
         request_id = decoded.id or request_id
         result, version = await self._gateway.run(header, decoded.buffers, deadline, request_id)

@@ -9,6 +9,7 @@ from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS, tensor_start
 from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, Tensor
 from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import STRING_OVERHEAD_BYTES, check_names
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
@@ -31,17 +32,13 @@ class RunDecoder:
 
     def parse(self, payload: bytes) -> Decoded[Header]:
         """What `decode` does with a request that is like none before it."""
-        request, version = RunRequest(), None
-        try:
+        with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
             request = wire.parse(RunRequest, payload)
             version = request.version if request.HasField("version") else None
+            arrival.names(request.model, version, request.label)
+            arrival.request_id = request.id
             _check_size(request, len(payload), self._max_request_bytes)
             layout, buffers = arrange([_read(tensor) for tensor in request.feeds])
-        except SessionError as error:
-            self._gateway.count_refusal(
-                self._api, error, request.model, version, request.label, request_id=request.id
-            )
-            raise
         header = Header(
             self._api,
             request.model,

@@ -12,6 +12,7 @@ from carpool_protos.v1.inference_pb2 import (
     RunStreamRequest,
     RunStreamResponse,
 )
+from carpool_protos.wire import read_varint
 from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.streaming import MAX_PARALLEL_CALLS, StreamFormat, Unpacked
@@ -48,7 +49,7 @@ def _leading_requests(message: bytes) -> tuple[list[bytes], int]:
         if len(requests) == LIMIT_REQUESTS_PER_MESSAGE:
             raise _too_many()
         try:
-            length, start = wire.read_varint(message[position + 1 : position + 6], 0)
+            length, start = read_varint(message[position + 1 : position + 6], 0)
         except IndexError:
             break
         start += position + 1

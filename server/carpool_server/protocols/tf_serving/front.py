@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from carpool_batching import InvalidInput, RunMetadata, SessionError
+from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, PREDICT_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
@@ -55,14 +57,11 @@ class Front:
         self.check_method(version, signature, method.name)
         return method.fetches(version.signature(signature).spec)
 
-    def refused(self, header: Header, error: SessionError, request_id: str = "") -> SessionError:
-        """Counts a request that never reached the gateway, and returns what its caller is told."""
-        to = (header.model, header.version, header.label)
-        self.gateway.count_refusal(header.api, error, *to, request_id=request_id)
-        return self.failed(header, error, submitted=False)
+    def arrival(self, header: Header, request_id: str = "") -> Arrival:
+        return Arrival(self.gateway, header, request_id, partial(self.failed, submitted=False))
 
     def failed(self, header: Header, error: Exception, submitted: bool = True) -> SessionError:
-        """The same for one that the gateway has counted, or that is no inference."""
+        """What the caller is told. Only TF Serving's own metrics count it here."""
         told = in_tf_terms(
             for_the_caller(error), header, self.gateway.registry, submitted=submitted
         )

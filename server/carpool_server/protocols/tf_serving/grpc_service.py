@@ -65,10 +65,8 @@ class _Inference:
         started = monotonic()
         header, buffers, _ = self._decode(payload)
         if self._options.check_method_names:
-            try:
+            with self._front.arrival(header):
                 self._front.check_method(self._front.resolve(header), header.signature, *ANY_METHOD)
-            except SessionError as error:
-                raise self._front.refused(header, error) from None
         answer = partial(self._answer, call, header, started, self._encode)
         try:
             return self._submit(header, buffers, call.deadline, answer)
@@ -77,13 +75,11 @@ class _Inference:
 
     def on_examples(self, method: Method, call: Call, payload: bytes) -> CancellationToken:
         started, header = monotonic(), unnamed(method.api)
-        try:
+        with self._front.arrival(header) as arrival:
             request: Any = wire.parse(method.request, payload)
-            header = header_for(method.api, request)
+            arrival.header = header = header_for(method.api, request)
             fetches = self._front.fetches(self._front.resolve(header), header.signature, method)
             examples = read_examples(request.input, self._options.max_request_bytes)
-        except SessionError as error:
-            raise self._front.refused(header, error) from None
         header = header._replace(layout=examples.layout, fetches=fetches)
         encode = partial(_encode_examples_response, method, examples.rows)
         answer = partial(self._answer, call, header, started, encode)
@@ -94,13 +90,11 @@ class _Inference:
 
     def multi_inference(self, call: Call, payload: bytes) -> CancellationToken:
         header = unnamed(apis.MULTI_INFERENCE)
-        try:
+        with self._front.arrival(header) as arrival:
             request: Any = wire.parse(messages.MultiInferenceRequest, payload)
             tasks = read_tasks(request)
-            header = header_for(header.api, request.tasks[0])
+            arrival.header = header = header_for(header.api, request.tasks[0])
             examples = read_examples(request.input, self._options.max_request_bytes)
-        except SessionError as error:
-            raise self._front.refused(header, error) from None
         submit = partial(self._submit, buffers=examples.buffers, deadline=call.deadline)
         answer = partial(self._answer_tasks, call, header, tasks, examples.rows)
         while True:
@@ -117,15 +111,13 @@ class _Inference:
     ) -> list[Header]:
         """A header for each task. They name one version, so a swap cannot come between them."""
         headers = []
-        try:
+        with self._front.arrival(header) as arrival:
             version = self._front.resolve(header)
             for signature, method in tasks:
-                header = header._replace(signature=signature)
+                arrival.header = header = header._replace(signature=signature)
                 fetches = self._front.fetches(version, signature, method)
                 pinned = header._replace(version=version.number, label="", fetches=fetches)
                 headers.append(pinned._replace(layout=examples.layout))
-        except SessionError as error:
-            raise self._front.refused(header, error) from None
         return headers
 
     def _answer(

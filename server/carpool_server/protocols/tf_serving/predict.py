@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from carpool_batching import Result, SessionError
+from carpool_batching import Result
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.limits import check_names
@@ -29,14 +29,12 @@ class PredictDecoder:
 
     def _parse(self, payload: bytes) -> Decoded[Header]:
         header = unnamed(PREDICT)
-        try:
+        with self._front.arrival(header) as arrival:
             request: Any = wire.parse(PredictRequest, payload)
-            header = header_for(PREDICT, request)
+            arrival.header = header = header_for(PREDICT, request)
             check_names("output filters", request.output_filter)
             limit = self._front.options.max_request_bytes
             layout, buffers = tensors.read_tensors(request.inputs, limit)
-        except SessionError as error:
-            raise self._front.refused(header, error) from None
         return header._replace(layout=layout, fetches=tuple(request.output_filter)), buffers, b""
 
 

@@ -93,15 +93,13 @@ class _Rest:
 
     async def _infer(self, header: Header, request: web.Request) -> web.Response:
         started, request_id = monotonic(), request.headers.get(HTTP_HEADER, "")
-        try:
+        with self._front.arrival(header, request_id) as arrival:
             self._front.resolve(header)  # A body for no model is not worth parsing.
             body = await read_body(request)
             given, signature = await off_loop(len(body), json_tensors.parse_body, body)
-            header = header._replace(signature=signature)
+            arrival.header = header = header._replace(signature=signature)
             read = self._read_predict if header.api == "predict" else self._read_examples
             header, buffers, reply = await off_loop(len(body), read, header, given)
-        except SessionError as error:
-            raise self._front.refused(header, error, request_id) from None
         del body, given  # They are many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
