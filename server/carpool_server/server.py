@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from carpool_batching import PoolOptions, Scheduler, SessionError
 from carpool_server.dropin.tf_serving.model_config import Reloader
 from carpool_server.dropin.triton.metrics import TritonCollector
+from carpool_server.dropin.triton.reader import TRITON_READER
 from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.models.sources import Source
 from carpool_server.observability.metrics import ServerCollector
@@ -82,6 +83,7 @@ class Server:
             flags or {},
             self.registry,
             self.scheduler,
+            triton=TRITON_READER,
             hooks=hooks,
             config_file=config_file,
         )

@@ -1,6 +1,6 @@
 import pytest
 
-from carpool_server.models.lifecycle import attempts
+from carpool_server.models.loading import attempts
 from carpool_server.settings import writers
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -19,6 +20,15 @@ PATIENCE = 100
 def put(root, version_folder, scale):
     """A model that answers `scale`, as `Driven.answer` asks."""
     return half_plus_two(root / version_folder / "model.onnx", scale=scale)
+
+
+def eventually(condition):
+    """For what no event announces."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
 
 
 class Gates:

@@ -8,13 +8,15 @@ import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from carpool_batching import Code, Scheduler, SessionError
-from carpool_server.models.lifecycle.attempts import LoadHooks, Loading
-from carpool_server.models.lifecycle.catalog import Catalog
+from carpool_server.models.catalog.catalog import Catalog
+from carpool_server.models.discovery.references import TritonReader
 from carpool_server.models.lifecycle.supervisor import TICK_SECONDS, Supervisor
+from carpool_server.models.loading.attempts import LoadHooks, attempt_load
 from carpool_server.models.sources import Source, with_configured
 from carpool_server.serving.registry import Registry
 from carpool_server.settings import ConfiguredModel, ServerSettings
@@ -38,6 +40,7 @@ class ModelManager:
         registry: Registry,
         scheduler: Scheduler,
         *,
+        triton: TritonReader,
         hooks: LoadHooks | None = None,
         config_file: Path | None = None,
     ) -> None:
@@ -47,9 +50,12 @@ class ModelManager:
         self._registry = registry
         # Guards the catalog. It is taken before the supervisor's lock, never after.
         self._polling = threading.RLock()
-        self._catalog = Catalog(settings, flags, config_file, registry, self._after_refresh)
-        loading = Loading(registry, scheduler, hooks or LoadHooks(), settings.load_timeout_s)
-        self._supervisor = Supervisor(loading, self._catalog.remotes)
+        self._catalog = Catalog(settings, flags, config_file, triton, self._after_refresh)
+        hooks, timeout = hooks or LoadHooks(), settings.load_timeout_s
+        load = partial(
+            attempt_load, registry=registry, scheduler=scheduler, hooks=hooks, timeout_s=timeout
+        )
+        self._supervisor = Supervisor(self._catalog, load, timeout, registry)
 
     @property
     def is_loading(self) -> bool:
@@ -99,6 +105,8 @@ class ModelManager:
 
     def close(self, timeout: float) -> bool:
         """Fails what is still queued and unloads everything. False if a model is still running."""
+        for remote in self._catalog.remotes():
+            remote.stop()
         return self._supervisor.close(timeout)
 
     def _watch(self) -> None:
@@ -136,7 +144,9 @@ class ModelManager:
     def _poll(self, only: str | None = None, **how: bool) -> None:
         with self._polling:
             if not self._supervisor.stopping.is_set():
-                self._supervisor.observe(self._catalog.look(**how), only)
+                offers = self._catalog.look(**how)
+                self._registry.source_errors = self._catalog.source_errors()
+                self._supervisor.observe(offers, only)
 
 
 def pause_between_polls(interval: float, cpu_seconds: float) -> float:

@@ -181,7 +181,7 @@ class Registry:
             if (served := each.signatures.get(name or each.default_signature or ""))
         )
 
-    def calls_only_graphs(self, pipeline: ServedVersion) -> bool:
+    def is_effect_free(self, pipeline: ServedVersion) -> bool:
         """Whether running it now would change nothing."""
         return all(
             each.settings.graph or all(served.effect_free for served in each.signatures.values())

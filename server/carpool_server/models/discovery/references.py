@@ -3,21 +3,32 @@
 import ast
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from carpool_server.backends.onnx.external import external_files
-from carpool_server.dropin.triton.text import parse_config
 from carpool_server.models.discovery.settings_files import TRITON_CONFIG, meant_name
-from carpool_server.settings import SettingsError
+from carpool_server.settings import Layer
 
 _MAX_TEXT_BYTES = 2**20
 _PATH_LIKE = re.compile(r"[\w./ -]{1,200}")
 _HAS_SUFFIX = re.compile(r".+\.[A-Za-z]\w*")
 
 
-def references(file: Path) -> frozenset[str]:
+class TritonReader(NamedTuple):
+    """All that is known here of a `config.pbtxt`. A damaged one names no files."""
+
+    translate: Callable[[Path, str], Layer | None] = lambda path, model: None
+    """Raises `SettingsError`."""
+    label_files: Callable[[Path], frozenset[str]] = lambda path: frozenset()
+    warmup_files: Callable[[Path], frozenset[str]] = lambda path: frozenset()
+
+
+NO_TRITON = TritonReader()
+
+
+def references(file: Path, triton: TritonReader = NO_TRITON) -> frozenset[str]:
     """Returns relative paths, which need not exist. A damaged file names what it can."""
     found: set[str] = set()
     suffix, size = file.suffix.lower(), file.stat().st_size
@@ -32,19 +43,10 @@ def references(file: Path) -> frozenset[str]:
             warmup = tomllib.loads(file.read_text("utf-8-sig")).get("warmup")
             found.update(_warmup_files(warmup))
         elif meant_name(file.name) == TRITON_CONFIG:
-            found.update(_triton_files(parse_config(file)))
-    except (SyntaxError, ValueError, RecursionError, MemoryError, SettingsError):
+            found.update(triton.label_files(file), triton.warmup_files(file))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         pass  # Loading it will tell the user why.
     return frozenset(found)
-
-
-def label_files(config: Path) -> frozenset[str]:
-    """The files of class names that a `config.pbtxt` gives."""
-    try:
-        names = {output.label_filename for output in parse_config(config).output}
-    except (ValueError, RecursionError, SettingsError):
-        return frozenset()
-    return frozenset(name for name in names if name and "\0" not in name)
 
 
 def _warmup_files(table: object) -> Iterator[str]:
@@ -54,13 +56,6 @@ def _warmup_files(table: object) -> Iterator[str]:
     elif isinstance(table, dict | list):
         for value in table.values() if isinstance(table, dict) else table:
             yield from _warmup_files(value)
-
-
-def _triton_files(config: Any) -> Iterator[str]:
-    yield from filter(None, (output.label_filename for output in config.output))
-    for sample in config.model_warmup:
-        files = filter(None, (given.input_data_file for given in sample.inputs.values()))
-        yield from (f"warmup/{name}" for name in files)
 
 
 def _modules(node: ast.AST) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from carpool_server.models.discovery.found import FoundModel, FoundVersion, Scan, unreadable
 from carpool_server.models.discovery.layout import Finder, Permits
 from carpool_server.models.discovery.needs import Needs
-from carpool_server.models.discovery.references import label_files, references
+from carpool_server.models.discovery.references import NO_TRITON, TritonReader, references
 from carpool_server.models.discovery.tree import LocalTree
 
 MAX_WATCHED_ENTRIES = 2000
@@ -22,8 +22,13 @@ class Scanner:
     """
 
     def __init__(
-        self, path: str | Path, name: str | None = None, permits: Permits | None = None
+        self,
+        path: str | Path,
+        name: str | None = None,
+        permits: Permits | None = None,
+        triton: TritonReader = NO_TRITON,
     ) -> None:
+        self._label_files = triton.label_files
         self._tree = LocalTree()
         self._finder = Finder(self._tree, str(Path(path).absolute()), name, permits)
         self._needs = Needs(
@@ -52,7 +57,7 @@ class Scanner:
 
     def _stamp_all(self, model: FoundModel) -> FoundModel:
         if config := model.triton_config:
-            names = sorted(self._references(str(config), label_files))
+            names = sorted(self._references(str(config), self._label_files))
             model = replace(model, label_files=tuple(config.parent / name for name in names))
         return replace(
             model,

@@ -8,7 +8,7 @@ Any other change is a correction, for the newest version and those that had the 
 import math
 from collections.abc import Mapping, Set
 
-Names = Mapping[str, tuple[str, ...]]
+from carpool_server.models.recipes import Names
 
 RELEASE_SECONDS = 600.0
 """How far apart the two halves of one release may be."""

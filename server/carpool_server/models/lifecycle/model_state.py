@@ -1,29 +1,27 @@
 """One model's versions, and what to do next about them. It has no threads and reads no files.
 
 The supervisor tells it what has happened, then calls `step`, publishes `entry`, and only then
-closes the copies that the step gave up.
+starts the loads and closes the copies that the step returned.
 """
 
 import logging
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from carpool_server.models.lifecycle.recipes import Offer, Recipe
-from carpool_server.models.lifecycle.version_policy import Plan, plan_versions
-from carpool_server.models.lifecycle.version_state import Attempt, Failure, Phase, VersionState
-from carpool_server.serving.registry import ModelEntry
+from carpool_server.backends import LoadError
+from carpool_server.models.lifecycle.class_names import NamesByVersion
+from carpool_server.models.lifecycle.version_state import VersionState
+from carpool_server.models.loading.attempts import FilesChanging
+from carpool_server.models.loading.pipelines import WaitingForModels
+from carpool_server.models.recipes import Offer, Recipe
+from carpool_server.models.version_policy import Selection, select_versions
+from carpool_server.serving.registry import ModelEntry, State
 from carpool_server.serving.served import ServedVersion
 from carpool_server.serving.tryout import Tryout
 
 logger = logging.getLogger(__name__)
 
 _UNLOADED_VERSIONS_LISTED = 10
-
-
-@dataclass
-class Step:
-    load: list[Attempt] = field(default_factory=list)
-    close: list[ServedVersion] = field(default_factory=list)
 
 
 class ModelState:
@@ -37,13 +35,17 @@ class ModelState:
         self.held = False
         """Whether it was unloaded on request, and stays so whatever its files do."""
         self._versions: dict[int, VersionState] = {}
-        self._plan = Plan()
+        self._chosen = Selection()
         self._tryouts: dict[int | str, Tryout] = {}
-        self._next = Step()
+        self._observed: Offer | None = None  # `offer`, before each version got its class names.
+        self._names = NamesByVersion()
+        self._told_of_names: list[int] = []
+        self._to_load: list[Recipe] = []
+        self._to_close: list[ServedVersion] = []
 
     @property
-    def attempts(self) -> list[Attempt]:
-        return [version.attempt for version in self._versions.values() if version.attempt]
+    def loading(self) -> list[Recipe]:
+        return [version.loading for version in self._versions.values() if version.loading]
 
     @property
     def copies(self) -> list[ServedVersion]:
@@ -65,27 +67,35 @@ class ModelState:
     @property
     def waiting_for(self) -> set[str]:
         """The models that a pipeline lacks."""
-        return {n for v in self._versions.values() if v.failure for n in v.failure.waiting_for}
+        return {name for version in self._versions.values() for name in _lacks(version.failure)}
 
-    def observe(self, offer: Offer | None) -> bool:
+    @property
+    def fallbacks_to_fetch(self) -> frozenset[int]:
+        """What the policy picks in place of versions that failed, and is still at its URL."""
+        if not (self.offer and self.offer.remote_versions and (failed := self._failed)):
+            return frozenset()
+        remote, policy = self.offer.remote_versions, self.offer.policy
+        listed = remote.union(self.offer.recipes)
+        return remote & select_versions(policy, on_disk=listed, loaded=set(), broken=failed).wanted
+
+    @property
+    def _failed(self) -> set[int]:
+        return {number for number, v in self._versions.items() if v.state is State.FAILED}
+
+    def observe(self, offer: Offer | None, now: float) -> bool:
         """Takes in a poll, and says whether it calls for a step."""
-        due = offer is not self.offer and offer != self.offer
-        self.offer = offer
-        for version in self._versions.values():
-            if version.failure and version.failure.passing and version.failed_from:
-                version.failed_from, due = None, True
-        return due
+        if is_new := offer is not self._observed and offer != self._observed:
+            self.offer = self._with_own_names(offer, now) if offer and offer.recipes else offer
+        self._observed = offer
+        if offer is None:
+            self._names = NamesByVersion()
+        return self.retry(FilesChanging) or is_new
 
-    def forgive(self) -> None:
-        """Has the versions that failed tried again, although nothing has changed."""
-        for version in self._versions.values():
-            version.failed_from = None
-
-    def thread_freed(self) -> bool:
-        """Tells it that a load that had hung has ended. True if a step is due."""
+    def retry(self, kind: type[LoadError]) -> bool:
+        """Has the versions that failed in this way tried again. True if a step is due."""
         due = False
         for version in self._versions.values():
-            if version.failure and version.failure.lacked_a_thread:
+            if isinstance(version.failure, kind) and version.failed_from:
                 version.failed_from, due = None, True
         return due
 
@@ -93,73 +103,72 @@ class ModelState:
         """Tells a pipeline that another model serves something new. True if a step is due."""
         due = False
         for version in self._versions.values():
-            if version.attempt:
-                version.attempt.outdated = True
-            elif version.failure and name in (version.failure.waiting_for or [name]):
+            if version.loading:
+                version.outdated = True
+            elif version.failure and name in (_lacks(version.failure) or [name]):
                 version.failed_from, due = None, True
         return due
 
-    def owns(self, attempt: Attempt) -> bool:
-        return attempt in self.attempts
+    def awaits(self, recipe: Recipe) -> bool:
+        """False once the load has been abandoned. Whatever comes of it is then thrown away."""
+        return any(recipe is loading for loading in self.loading)
 
-    def loaded(self, attempt: Attempt, served: ServedVersion, recipe: Recipe) -> None:
+    def loaded(self, served: ServedVersion, recipe: Recipe) -> None:
         """`recipe` has the files as they were when it ended, which is later than any poll."""
+        version = self._versions[recipe.number]
+        if self.offer and recipe != version.loading:
+            self.offer = replace(self.offer, recipes={**self.offer.recipes, recipe.number: recipe})
+            self._observed = self.offer
         tryout = None if served.meters.has_answered else Tryout(served, self._on_tryout_settled)
-        self._next.close += self._versions[attempt.number].succeed(served, recipe, tryout)
-        if self.offer and recipe != attempt.recipe:
-            self.offer = replace(self.offer, recipes={**self.offer.recipes, attempt.number: recipe})
+        self._to_close += version.succeed(served, recipe, tryout)
 
-    def failed(self, attempt: Attempt, failure: Failure) -> None:
-        version = self._versions[attempt.number]
-        version.fail(failure)
-        if attempt.outdated:
-            version.failed_from = None
-        if not failure.waiting_for:
+    def failed(self, recipe: Recipe, failure: LoadError) -> None:
+        self._versions[recipe.number].fail(failure)
+        if not _lacks(failure):
             self.report_failures()
 
     def report_failures(self) -> None:
         """Logs each failure once. A pipeline's wait for its models is none while they load."""
         for number, version in self._versions.items():
             failure = version.failure
-            if failure and not version.attempt and failure.message != version.reported:
-                version.reported = failure.message
-                level = logging.WARNING if failure.waiting_for else logging.ERROR
+            if failure and not version.loading and str(failure) != version.reported:
+                version.reported = str(failure)
+                level = logging.WARNING if _lacks(failure) else logging.ERROR
                 what = "did not reload, and serves as before" if version.served else "did not load"
-                logger.log(
-                    level, "Model %s version %d %s: %s", self.name, number, what, failure.message
-                )
+                logger.log(level, "Model %s version %d %s: %s", self.name, number, what, failure)
 
     def closed(self, number: int) -> None:
-        self._versions[number].closed()
+        self._versions[number].closing -= 1
 
-    def step(self) -> Step:
+    def step(self) -> tuple[list[Recipe], list[ServedVersion]]:
         offer = self.offer if self.offer and not self.held else Offer()
         for version in self._versions.values():
             if settled := version.settle_tryout():
-                self._next.close += settled
+                self._to_close += settled
                 self.report_failures()
-        plan = self._replan(offer)
+        chosen = self._select(offer)
         # A version that is plainly broken fails here and now, and the policy may pick another.
-        while self._begin_wanted(plan, offer):
-            plan = self._replan(offer)
-        self._plan = plan = self._keeping_what_works(plan, offer)
+        while self._begin_wanted(chosen, offer):
+            chosen = self._select(offer)
+        self._chosen = chosen = self._keeping_what_works(chosen, offer)
         for number, version in self._versions.items():
-            if number in plan.unload:
-                self._next.close += version.retire()
+            if number in chosen.unload:
+                self._to_close += version.retire()
             elif self._is_moot(number, version, offer.recipes.get(number)):
                 version.abandon()
         self._forget_old_versions()
-        step, self._next = self._next, Step()
-        return step
+        work = self._to_load, self._to_close
+        self._to_load, self._to_close = [], []
+        return work
 
     def entry(self) -> ModelEntry:
         offer = self.offer or Offer()
         return ModelEntry(
             name=self.name,
             versions={n: v.served for n, v in self._versions.items() if v.served},
-            default=self._plan.default,
+            default=self._chosen.default,
             # A label whose version is not loaded is listed too, so that callers are told why.
-            labels={**offer.policy.labels, **self._plan.labels},
+            labels={**offer.policy.labels, **self._chosen.labels},
             statuses={number: version.status for number, version in self._versions.items()},
             error=offer.error or _unmet_policy(offer),
             held=self.held,
@@ -169,31 +178,46 @@ class ModelState:
             },
         )
 
-    def _keeping_what_works(self, hoped: Plan, offer: Offer) -> Plan:
+    def _with_own_names(self, offer: Offer, now: float) -> Offer:
+        listed = next(iter(offer.recipes.values())).class_names
+        coming = offer.remote_versions if self.offer and self.offer.recipes else ()
+        names = self._names.update(listed, offer.recipes.keys() | coming, self._failed, now)
+        kept = [n for n, v in self._versions.items() if v.served and names.get(n, listed) != listed]
+        for number in sorted(set(kept).difference(self._told_of_names)):
+            logger.warning(
+                "Model %s: version %d keeps its class names; the new ones are taken for a later "
+                "version's",
+                *(self.name, number),
+            )
+        self._told_of_names = kept
+        recipes = {n: replace(recipe, class_names=names[n]) for n, recipe in offer.recipes.items()}
+        return replace(offer, recipes=recipes)
+
+    def _keeping_what_works(self, hoped: Selection, offer: Offer) -> Selection:
         """Holds back the changes that would move traffic to a version that has never answered."""
         self._tryouts = {}
         untried = {
             number: version.tryout
             for number, version in self._versions.items()
-            if version.tryout and not version.heir and number != self._plan.default
+            if version.tryout and not version.heir and number != self._chosen.default
         }
         working = {n for n, v in self._versions.items() if untried and v.served and v.served.works}
         if not working:
             return hoped
-        plan = self._replan(offer, as_if_loading=untried.keys())
-        routes, now = ({**each.labels, "": each.default} for each in (hoped, plan))
+        chosen = self._select(offer, as_if_loading=untried.keys())
+        routes, now = ({**each.labels, "": each.default} for each in (hoped, chosen))
         for name, number in routes.items():
             if number in untried and now.get(name) in working:
                 self._tryouts[name] = untried[number]
                 routes[name] = now[name]
         default = routes.pop("")
         labels = {label: number for label, number in routes.items() if number is not None}
-        unload = (plan.unload | hoped.unload.intersection(untried)) - {default, *labels.values()}
-        return Plan(hoped.wanted, unload, default, labels)
+        unload = (chosen.unload | hoped.unload.intersection(untried)) - {default, *labels.values()}
+        return Selection(hoped.wanted, unload, default, labels)
 
-    def _replan(self, offer: Offer, as_if_loading: Set[int] = frozenset()) -> Plan:
+    def _select(self, offer: Offer, as_if_loading: Set[int] = frozenset()) -> Selection:
         versions = self._versions
-        return plan_versions(
+        return select_versions(
             offer.policy,
             on_disk=offer.recipes.keys(),
             loaded={number for number, version in versions.items() if version.served}
@@ -203,45 +227,48 @@ class ModelState:
                 for number, recipe in offer.recipes.items()
                 if number in versions and versions[number].failed_from == recipe
             },
-            previous=self._plan,
+            previous=self._chosen,
         )
 
-    def _begin_wanted(self, plan: Plan, offer: Offer) -> bool:
+    def _begin_wanted(self, chosen: Selection, offer: Offer) -> bool:
         """Says whether any failed at once."""
         any_failed = False
-        for number in sorted(plan.wanted.intersection(offer.recipes), reverse=True):
+        for number in sorted(chosen.wanted.intersection(offer.recipes), reverse=True):
             recipe = offer.recipes[number]
             version = self._versions.setdefault(number, VersionState())
             if recipe in (version.served_from, version.failed_from):
                 continue
-            if version.attempt and not recipe.overtakes(version.attempt.recipe):
+            if version.loading and not recipe.overtakes(version.loading):
                 continue
-            attempt = Attempt(self.name, number, recipe)
-            version.begin(attempt)
+            recipe = version.begin(recipe)
             if problem := recipe.found.problem:
-                self.failed(attempt, Failure(problem.message))
+                self.failed(recipe, LoadError(problem.message))
                 any_failed = True
             else:
-                self._next.load.append(attempt)
+                self._to_load.append(recipe)
         return any_failed
 
     def _is_moot(self, number: int, version: VersionState, recipe: Recipe | None) -> bool:
-        """Whether the version's attempt or failure no longer matters."""
-        if not (version.attempt or version.failure):
+        """Whether the version's load or failure no longer matters."""
+        if not (version.loading or version.failure):
             return False
         if recipe is None or recipe == version.served_from:
             return True
-        if number in self._plan.wanted:
+        if number in self._chosen.wanted:
             return False
         # While nothing serves, a fallback goes on loading, even if a newer version is tried again.
-        if version.attempt:
-            return self._plan.default is not None
+        if version.loading:
+            return self._chosen.default is not None
         return recipe != version.failed_from
 
     def _forget_old_versions(self) -> None:
-        idle = [n for n, v in self._versions.items() if v.phase is Phase.UNLOADED and not v.closing]
+        idle = [n for n, v in self._versions.items() if v.state is State.UNLOADED]
         for number in idle[:-_UNLOADED_VERSIONS_LISTED]:
             del self._versions[number]
+
+
+def _lacks(failure: LoadError | None) -> tuple[str, ...]:
+    return failure.names if isinstance(failure, WaitingForModels) else ()
 
 
 def _unmet_policy(offer: Offer) -> str:

@@ -12,16 +12,15 @@ from functools import partial
 
 from carpool_batching import Code, SessionError
 from carpool_batching.core.cpus import usable_cpus
+from carpool_server.backends import LoadError
 from carpool_server.common.names import listed
-from carpool_server.models.lifecycle.attempts import Loaded, Loading
+from carpool_server.models.catalog.catalog import Catalog
 from carpool_server.models.lifecycle.change_log import log_changes
 from carpool_server.models.lifecycle.memory import Sweeper, mapping_large_blocks
 from carpool_server.models.lifecycle.model_state import ModelState
-from carpool_server.models.lifecycle.recipes import Offer
-from carpool_server.models.lifecycle.version_state import Attempt, Failure
-from carpool_server.models.lifecycle.watches import RemoteWatch
 from carpool_server.models.lifecycle.workers import Workers
-from carpool_server.serving.registry import ModelEntry
+from carpool_server.models.recipes import Offer, Recipe
+from carpool_server.serving.registry import ModelEntry, Registry
 from carpool_server.serving.served import ServedVersion
 
 logger = logging.getLogger(__name__)
@@ -32,23 +31,32 @@ TICK_SECONDS = 0.25
 _LOAD_GRACE_SECONDS = 1.0
 
 
+class _NoThread(LoadError):
+    """It never began, since loads that had hung held every thread."""
+
+
 class Supervisor:
-    """`remotes` gives the URLs that a model comes from, or all of them for `None`."""
+    """It asks the catalog only to fetch a version, and whether it still is. Neither blocks."""
 
     def __init__(
-        self, loading: Loading, remotes: Callable[[str | None], list[RemoteWatch]]
+        self,
+        catalog: Catalog,
+        load: Callable[[Recipe], tuple[ServedVersion, Recipe] | LoadError],
+        timeout_s: float,
+        registry: Registry,
     ) -> None:
         self.stopping = threading.Event()
-        self._loading = loading
-        self._registry = loading.registry
-        self._remotes = remotes
+        self._catalog = catalog
+        self._attempt_load = load
+        self._timeout_s = timeout_s
+        self._registry = registry
         self._loads = Workers("carpool-load", size=max(2, min(usable_cpus(), 4)))
         self._unloads = Workers("carpool-unload", size=4)
         self._sweeper = Sweeper(self.stopping)
         self._lock = threading.Condition()  # Guards the rest.
         self._models: dict[str, ModelState] = {}
-        # The attempts that hold a thread, given up on or not.
-        self._running: dict[Attempt, ModelState] = {}
+        # The loads that hold a thread, given up on or not, and when each began.
+        self._running: dict[int, tuple[ModelState, Recipe, float]] = {}
         self._closing: dict[int, ServedVersion] = {}
 
     @property
@@ -63,7 +71,8 @@ class Supervisor:
                 if name in offers and name not in self._models:
                     self._models[name] = ModelState(name, partial(self._tryout_settled, name))
             models = [self._models[name] for name in names if name in self._models]
-            self._advance([model for model in models if model.observe(offers.get(model.name))])
+            now = time.monotonic()
+            self._advance([m for m in models if m.observe(offers.get(m.name), now)])
 
     def settle(self) -> None:
         self._wait_until(self._is_settled)
@@ -73,7 +82,7 @@ class Supervisor:
         with self._lock:
             model = self._model(name)
             model.held = False
-            model.forgive()
+            model.retry(LoadError)
             self._advance([model])
             self._wait_until(lambda: self._is_settled(name))
             return model.entry()
@@ -87,14 +96,13 @@ class Supervisor:
 
     def give_up_on_hung_loads(self) -> None:
         """Fails those that are past their time, and those that such loads leave no thread for."""
-        limit = self._loading.timeout_s
-        overdue = Failure(f"it was still loading after {limit:g} s, which is load_timeout_s")
+        limit = self._timeout_s
+        overdue = LoadError(f"it was still loading after {limit:g} s, which is load_timeout_s")
         with self._lock:
-            cutoff = time.monotonic() - limit
             failed = []
-            for attempt, model in self._running.items():
-                if model.owns(attempt) and attempt.started < cutoff:
-                    model.failed(attempt, overdue)
+            for model, recipe, began in self._running.values():
+                if model.awaits(recipe) and time.monotonic() > began + limit:
+                    model.failed(recipe, overdue)
                     failed.append(model)
             self._advance(failed + self._fail_loads_without_a_thread())
 
@@ -115,8 +123,6 @@ class Supervisor:
             self.stopping.set()
             self._lock.notify_all()
             to_abort = [*served, *self._closing.values()]
-        for remote in self._remotes(None):
-            remote.stop()
         for version in to_abort:
             version.abort()
         for version in served:
@@ -126,18 +132,17 @@ class Supervisor:
         return closed
 
     def _fail_loads_without_a_thread(self) -> list[ModelState]:
-        hung = [model.name for attempt, model in self._running.items() if not model.owns(attempt)]
+        hung = [m.name for m, recipe, _ in self._running.values() if not m.awaits(recipe)]
         if len(hung) < self._loads.max_threads:
             return []
-        failure = Failure(
+        failure = _NoThread(
             f"all {len(hung)} loading threads are stuck in loads of {listed(sorted(set(hung)))} "
-            "that never ended; it is tried again if one ends, or else restart the server",
-            lacked_a_thread=True,
+            "that never ended; it is tried again if one ends, or else restart the server"
         )
-        waiting = [model for model in self._models.values() if model.attempts]
+        waiting = [model for model in self._models.values() if model.loading]
         for model in waiting:
-            for attempt in model.attempts:
-                model.failed(attempt, failure)
+            for recipe in model.loading:
+                model.failed(recipe, failure)
         return waiting
 
     def _tryout_settled(self, name: str) -> None:
@@ -151,8 +156,7 @@ class Supervisor:
 
     def _is_settled(self, name: str | None = None) -> bool:
         models = (m for m in self._models.values() if name in (None, m.name))
-        busy = any(remote.is_busy for remote in self._remotes(name))
-        return not (busy or any(model.attempts for model in models))
+        return not (self._catalog.is_fetching(name) or any(model.loading for model in models))
 
     def _may_yet_load(self, names: Iterable[str]) -> bool:
         """Whether any of these models, or any that they wait for, is being fetched or loaded."""
@@ -160,7 +164,7 @@ class Supervisor:
         for name in wanted:  # It grows as it is walked.
             if model := self._models.get(name):
                 wanted += model.waiting_for.difference(wanted)
-            elif any(remote.is_busy for remote in self._remotes(None)):
+            elif self._catalog.is_fetching():
                 return True
         return not all(map(self._is_settled, wanted))
 
@@ -183,11 +187,7 @@ class Supervisor:
                 if sum(pipeline.neighbour_changed(n) for n in changed if n != pipeline.name)
             ]
         for model in self._models.values():
-            if (
-                model.is_pipeline
-                and model.waiting_for
-                and not self._may_yet_load(model.waiting_for)
-            ):
+            if model.is_pipeline and (lacks := model.waiting_for) and not self._may_yet_load(lacks):
                 model.report_failures()
         if not self._registry.started.is_set() and self._is_settled():
             self._registry.finish_start()
@@ -202,40 +202,40 @@ class Supervisor:
             self._registry.publish(*after.values())
         for model, entry in after.items():
             log_changes(before[model], entry)
-            # The version to fall back on may not be in the cache. The fetching thread learns of
-            # the failure from the registry, so it is woken only now.
-            if entry.failed_versions - before[model].failed_versions:
-                for remote in self._remotes(model.name):
-                    remote.request_refresh()
-        for model, step in steps.items():
-            for version in step.close:
+        for model, (to_load, to_close) in steps.items():
+            for version in to_close:
                 self._closing[id(version)] = version
                 self._unloads.submit(partial(self._unload, model, id(version)))
-            for attempt in step.load:
-                self._loads.submit(partial(self._load, model, attempt))
+            for recipe in to_load:
+                self._loads.submit(partial(self._load, model, recipe))
+            if fallbacks := model.fallbacks_to_fetch:
+                self._catalog.fetch(model.name, fallbacks)
             if model.offer is None and not model.is_closing:
                 del self._models[model.name]
                 self._registry.remove(model.name)
         return [m.name for m, entry in after.items() if _routes(entry) != _routes(before[m])]
 
-    def _load(self, model: ModelState, attempt: Attempt) -> None:
+    def _load(self, model: ModelState, recipe: Recipe) -> None:
         with self._lock:
-            if self.stopping.is_set() or not model.owns(attempt):
+            if self.stopping.is_set() or not model.awaits(recipe):
                 return
-            attempt.started, self._running[attempt] = time.monotonic(), model
+            self._running[id(recipe)] = model, recipe, (began := time.monotonic())
         with mapping_large_blocks():
-            outcome = self._loading.run(attempt)
+            outcome = self._attempt_load(recipe)
         with self._lock:
-            del self._running[attempt]
-            is_wanted = model.owns(attempt) and not self.stopping.is_set()
-            if is_wanted:
-                _record(model, attempt, outcome)
-                self._advance([model])
-            else:
-                self._advance([other for other in self._models.values() if other.thread_freed()])
-        if isinstance(outcome, Loaded) and not is_wanted:
-            outcome.served.close()
-        if isinstance(outcome, Failure) or not is_wanted:
+            del self._running[id(recipe)]
+            is_wanted = model.awaits(recipe) and not self.stopping.is_set()
+            if is_wanted and isinstance(outcome, LoadError):
+                model.failed(recipe, outcome)
+            elif is_wanted and isinstance(outcome, tuple):
+                model.loaded(*outcome)
+                took = time.monotonic() - began
+                logger.info("Model %s version %d loaded in %.2f s", model.name, recipe.number, took)
+            everyone = self._models.values()
+            self._advance([model] if is_wanted else [m for m in everyone if m.retry(_NoThread)])
+        if isinstance(outcome, tuple) and not is_wanted:
+            outcome[0].close()
+        if isinstance(outcome, LoadError) or not is_wanted:
             self._sweeper.request()
 
     def _unload(self, model: ModelState, key: int) -> None:
@@ -251,15 +251,6 @@ class Supervisor:
                 logger.info("Model %s version %d%s unloaded", model.name, number, copy)
                 self._advance([model])
             self._sweeper.request()
-
-
-def _record(model: ModelState, attempt: Attempt, outcome: Loaded | Failure) -> None:
-    if isinstance(outcome, Failure):
-        model.failed(attempt, outcome)
-        return
-    model.loaded(attempt, *outcome)
-    seconds = time.monotonic() - attempt.started
-    logger.info("Model %s version %d loaded in %.2f s", model.name, attempt.number, seconds)
 
 
 def _routes(entry: ModelEntry) -> object:

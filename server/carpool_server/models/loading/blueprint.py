@@ -1,10 +1,10 @@
-"""How to put one signature behind a queue, in any mode.
+"""How to put one signature behind a queue.
 
 The check, the warm-up and the server each build their own queue from it, so that what is tried is
 what is served.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from carpool_batching import (
@@ -35,6 +35,10 @@ class Blueprint:
     """Whether the model has other signatures, which the settings may be meant for."""
     effect_free: bool
     """Whether its graph shows that a run changes nothing, so that real requests may be repeated."""
+    mode: Mode = "off"
+    note: str = ""
+    """Why it has that mode, in a sentence or two for people."""
+    verdict: Verdict | None = None
 
     @classmethod
     def of(
@@ -45,6 +49,9 @@ class Blueprint:
         # Nothing shows what a custom operator does.
         effect_free = is_graph and not (spec.stateful or settings.execution.imports)
         return cls(settings, own, spec, options, among_many, effect_free)
+
+    def in_mode(self, mode: Mode, note: str, verdict: Verdict | None = None) -> Self:
+        return replace(self, mode=mode, note=note, verdict=verdict)
 
     @property
     def is_trusted(self) -> bool:
@@ -77,8 +84,8 @@ class Blueprint:
             return session
         return ReshapingSession(session, spec, self.settings)
 
-    def queue(self, session: Session, mode: Mode, **queueing: Any) -> QueuedSession:
-        return self._queue(session, mode, self.options, **queueing)
+    def queue(self, session: Session, **queueing: Any) -> QueuedSession:
+        return self._queue(session, self.mode, self.options, **queueing)
 
     def checked_queue(self, session: Session, verdict: Verdict, **queueing: Any) -> CheckedSession:
         return CheckedSession(

@@ -1,7 +1,7 @@
 """The loaded copies of one version: how many, where, and how many runs they take at once."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
@@ -19,9 +19,10 @@ from carpool_batching import (
     WorkerProcess,
 )
 from carpool_batching.core.cpus import usable_cpus
+from carpool_batching.core.errors import as_session_error
 from carpool_server.backends import Backend, LoadError, LoadOptions
 from carpool_server.backends.cuda_faults import CudaWatch
-from carpool_server.backends.source import Source, load_copy
+from carpool_server.backends.files import ModelFiles, load_copy
 from carpool_server.models.loading.background import in_background
 from carpool_server.models.loading.declared import model_side
 from carpool_server.models.loading.snapshot import Snapshot
@@ -49,7 +50,7 @@ class Copies:
         self._name = name
         self._path = path
         self._owns_folder = owns_folder
-        self._source = Source(path)
+        self._files = ModelFiles(path)
         self._snapshot: Snapshot | None = None
         self._backend = backend
         self._settings = settings
@@ -65,12 +66,16 @@ class Copies:
         self._slots: list[_Copy] = []
         # Trial runs that took too long, and may still be inside a copy.
         self._overdue: list[Future[Tensors]] = []
+        self.answered = False
+        """Whether any trial run has succeeded."""
+        self.first_error: SessionError | None = None
+        """That of the first trial run to fail, while none has succeeded."""
 
     def load(self) -> None:
         # These go back to the files later: a worker when it restarts, and Python whenever it likes.
         if self._isolated or self._backend.name == "python":
             self._snapshot = Snapshot(self._path, self._owns_folder)
-            self._source = self._snapshot.source
+            self._files = self._snapshot.files
         devices = [
             device
             for device in self._settings.execution.devices
@@ -80,7 +85,7 @@ class Copies:
             self._start_workers(devices)
         else:
             for device in devices:
-                self._copies.append(load_copy(self._backend, self._source, self._options(device)))
+                self._copies.append(load_copy(self._backend, self._files, self._options(device)))
                 if self._is_stateful():
                     break
         if len(devices) > 1 and self._is_stateful():
@@ -109,6 +114,11 @@ class Copies:
         """Whether a trial run has hung, or has crashed a worker."""
         return bool(self._overdue) or any(worker.restarts for worker in self.workers)
 
+    def renew_if_spoiled(self) -> None:
+        if self.spoiled:
+            self.close()
+            self.load()
+
     def trouble(self) -> str:
         """Why no copy can answer just now, or nothing."""
         if workers := self.workers:
@@ -129,7 +139,7 @@ class Copies:
 
     def trial_sessions(self, signature: str, seconds: float) -> list[Session]:
         """One for each copy. A run that takes longer than `seconds` fails, and spoils them all."""
-        return [_TimeLimited(copy[signature], seconds, self._overdue) for copy in self._copies]
+        return [_Trial(copy[signature], seconds, self, self._overdue) for copy in self._copies]
 
     def close(self) -> None:
         copies, workers, overdue = self._copies, self.workers, self._overdue
@@ -184,7 +194,7 @@ class Copies:
 
     def _start_worker(self, device: str) -> WorkerProcess:
         return WorkerProcess(
-            partial(load_copy, self._backend, self._source, self._options(device)),
+            partial(load_copy, self._backend, self._files, self._options(device)),
             name=self._name,
             run_timeout=self._settings.execution.run_timeout_s,
             start_timeout=self._start_timeout,
@@ -203,7 +213,7 @@ class Copies:
             inputs=model_side(settings.inputs),
             outputs=model_side(settings.outputs),
             stateful=bool(settings.execution.stateful),
-            frozen=self._source.frozen,
+            frozen=self._files.frozen,
         )
 
 
@@ -212,14 +222,17 @@ def _close(copy: _Copy) -> None:
         session.close()
 
 
-class _TimeLimited(Session):
+class _Trial(Session):
     """Adds a run that takes too long to `overdue`, and starts none while that has any."""
 
-    def __init__(self, session: Session, seconds: float, overdue: list[Future[Tensors]]) -> None:
+    def __init__(
+        self, session: Session, seconds: float, copies: Copies, overdue: list[Future[Tensors]]
+    ) -> None:
         self.spec = session.spec
         self.shares_memory = session.shares_memory
         self._session = session
         self._seconds = seconds
+        self._copies = copies
         self._overdue = overdue
 
     def run(
@@ -229,9 +242,21 @@ class _TimeLimited(Session):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Tensors:
+        copies = self._copies
+        try:
+            outputs = self._in_time(partial(self._session.run, feeds, fetches, targets, options))
+        except BaseException as raised:
+            if not (copies.answered or copies.first_error):
+                error = as_session_error(raised)
+                # A new one, since the frames of the original would keep the model alive.
+                copies.first_error = SessionError(error.code, error.message)
+            raise
+        copies.answered, copies.first_error = True, None
+        return outputs
+
+    def _in_time(self, run: Callable[[], Tensors]) -> Tensors:
         if not self._overdue:
-            run = in_background(partial(self._session.run, feeds, fetches, targets, options))
-            if wait([run], self._seconds).done:
-                return run.result()
-            self._overdue.append(run)
+            if wait([running := in_background(run)], self._seconds).done:
+                return running.result()
+            self._overdue.append(running)
         raise SessionError(Code.DEADLINE_EXCEEDED, f"a run took more than {self._seconds:g} s")

@@ -1,20 +1,19 @@
 """Makes a version that is ready for requests out of a model's files and its settings."""
 
 import logging
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from carpool_batching import Instances, Scheduler, Session, SessionError, Verdict
-from carpool_server.backends import Backend, LoadError, backend_for
+from carpool_server.backends import LoadError, backend_for
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names
-from carpool_server.models.loading.modes import Choice, choice_for, choose_mode
-from carpool_server.models.loading.rehearsal import Rehearsal
+from carpool_server.models.loading.modes import choose_mode, mode_for
+from carpool_server.models.loading.rehearsal import rehearse
 from carpool_server.serving.meters import VersionMeters
 from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
@@ -43,40 +42,36 @@ def load_version(
             copies = Copies(name, path, backend, settings, pool.options, timeout_s, owns_folder)
             on_failure.callback(copies.close)
             copies.load()
-            return copies, _blueprints(copies, settings, backend)
+            specs = copies.specs
+            check_names(settings, list(specs.values()))
+            return copies, {
+                key: Blueprint.of(spec, settings, len(specs) > 1, backend.is_graph)
+                for key, spec in specs.items()
+            }
 
         try:
             pool = scheduler.pool(settings.execution.pool)
-            copies, blueprints = load(settings)
-            rehearsal = Rehearsal(copies, blueprints, settings)
-            rehearsal.run(seek_an_answer)
-            choices = rehearsal.choices
-            may_keep_state = backend.name == "python" and settings.execution.stateful is None
-            if rehearsal.unsteady and may_keep_state:
+            copies, drafts = load(settings)
+            blueprints = rehearse(copies, drafts, settings, seek_an_answer)
+            meters.has_answered, rehearsal_error = copies.answered, copies.first_error
+            unsteady = [x for b in blueprints.values() if b.verdict for x in b.verdict.unsteady]
+            if unsteady and backend.name == "python" and settings.execution.stateful is None:
                 copies.close()  # Its state has seen the rehearsal.
                 execution = settings.execution.model_copy(update={"stateful": True})
                 settings = settings.model_copy(update={"execution": execution})
-                copies, blueprints = load(settings)
-                choices = _as_stateful(copies, blueprints, min(rehearsal.unsteady))
+                copies, drafts = load(settings)
+                for key, draft in drafts.items():
+                    blueprints[key] = _as_stateful(draft, copies.session(key), min(unsteady))
                 logger.info("Model %s version %d is taken to be stateful", name, number)
-            instances = Instances(copies.runs_at_once)
+            title, instances = f"Model {name} version {number}", Instances(copies.runs_at_once)
+            queueing = {"scheduler": scheduler, "pool": pool.name, "instances": instances}
             signatures = {
-                key: _served(
-                    f"Model {name} version {number}",
-                    blueprints[key],
-                    copies.session(key),
-                    choice,
-                    scheduler=scheduler,
-                    pool=pool.name,
-                    instances=instances,
-                    observer=meters,
-                )
-                for key, choice in choices.items()
+                key: _served(title, blueprint, copies.session(key), observer=meters, **queueing)
+                for key, blueprint in blueprints.items()
             }
         except (SessionError, SettingsError, ValueError) as error:
             raise LoadError(str(error)) from error
         on_failure.pop_all()
-    meters.has_answered = rehearsal.answered
     workers = copies.workers
     return ServedVersion(
         name=name,
@@ -85,7 +80,7 @@ def load_version(
         settings=with_fitting_names(settings, (each.spec for each in signatures.values()), name),
         signatures=signatures,
         meters=meters,
-        rehearsal_error=None if rehearsal.answered else rehearsal.first_error,
+        rehearsal_error=rehearsal_error,
         instances=instances.limit,
         isolated=bool(workers),
         restarts=lambda: sum(worker.restarts for worker in workers),
@@ -95,54 +90,33 @@ def load_version(
     )
 
 
-def _blueprints(copies: Copies, settings: ModelSettings, backend: Backend) -> dict[str, Blueprint]:
-    specs = copies.specs
-    check_names(settings, list(specs.values()))
-    return {
-        key: Blueprint.of(spec, settings, len(specs) > 1, backend.is_graph)
-        for key, spec in specs.items()
-    }
-
-
-def _as_stateful(
-    copies: Copies, blueprints: Mapping[str, Blueprint], output: str
-) -> dict[str, Choice]:
-    """It runs nothing, since the blueprints are stateful."""
+def _as_stateful(draft: Blueprint, model: Session, output: str) -> Blueprint:
+    chosen = choose_mode(draft, model, None)  # It runs nothing, since the draft is stateful.
     why = (
         f"It is taken to be stateful, because output {output!r} differs between identical runs; "
         "if that is only chance, set stateful = false under [execution]."
     )
-    choices = {
-        key: choose_mode(each, copies.session(key), None) for key, each in blueprints.items()
-    }
-    return {key: each._replace(note=f"{each.note} {why}") for key, each in choices.items()}
+    return chosen.in_mode(chosen.mode, f"{chosen.note} {why}", chosen.verdict)
 
 
-def _served(
-    title: str, blueprint: Blueprint, model: Session, choice: Choice, **queueing: Any
-) -> ServedSignature:
-    def tell(choice: Choice) -> None:
-        if choice.verdict and choice.verdict.unsafe:
-            logger.warning("%s: %s", title, choice.note)
-
+def _served(title: str, blueprint: Blueprint, model: Session, **queueing: Any) -> ServedSignature:
     def revise(signature: ServedSignature, verdict: Verdict) -> None:
-        was_merging, choice = signature.mode == "batch", choice_for(blueprint, verdict)
-        if was_merging and verdict.unsafe:
-            choice = choice._replace(
-                note=f"A check on real requests stopped merging. {choice.note}"
-            )
-        elif not verdict.unsafe:
-            logger.info("%s: %s", title, choice.note)
-        tell(choice)
-        signature.mode, signature.note, signature.verdict = choice
+        revised = mode_for(blueprint, verdict)
+        note = revised.note
+        if signature.mode == "batch" and verdict.unsafe:
+            note = f"A check on real requests stopped merging. {note}"
+        logger.log(logging.WARNING if verdict.unsafe else logging.INFO, "%s: %s", title, note)
+        signature.mode, signature.note, signature.verdict = revised.mode, note, verdict
 
-    tell(choice)
-    if choice.verdict is None or not blueprint.is_checked_in_service(choice.verdict):
-        queue = blueprint.queue(model, choice.mode, **queueing)
+    mode, note, verdict = blueprint.mode, blueprint.note, blueprint.verdict
+    if verdict and verdict.unsafe:
+        logger.warning("%s: %s", title, note)
+    if verdict is None or not blueprint.is_checked_in_service(verdict):
+        queue = blueprint.queue(model, **queueing)
         assert queue.spec is not None
-        return ServedSignature(queue, queue.spec, *choice, blueprint.effect_free)
-    checked = blueprint.checked_queue(model, choice.verdict, **queueing)
+        return ServedSignature(queue, queue.spec, mode, note, verdict, blueprint.effect_free)
+    checked = blueprint.checked_queue(model, verdict, **queueing)
     assert checked.spec is not None
-    signature = ServedSignature(checked, checked.spec, *choice, effect_free=True)
+    signature = ServedSignature(checked, checked.spec, mode, note, verdict, effect_free=True)
     checked.on_verdict = partial(revise, signature)
     return signature

@@ -1,39 +1,30 @@
 """Decides whether a signature's requests are merged, mapped or run as they come."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from carpool_batching import Finding, Session, Tensors, Verdict, check_batch_safety
 from carpool_batching.safety import Extremes
 from carpool_server.models.loading.blueprint import Blueprint
-from carpool_server.serving.served import Mode
 
 _MERGE_ANYWAY = 'set mode = "batch" under [batching]'
 
 
-class Choice(NamedTuple):
-    mode: Mode
-    note: str
-    """Why, in a sentence or two for people."""
-    verdict: Verdict | None = None
-
-
 def choose_mode(
     blueprint: Blueprint, session: Session, samples: Sequence[Tensors] | None
-) -> Choice:
+) -> Blueprint:
     """Runs the batch-safety check where it applies: on `samples`, or else on made-up inputs."""
     asked, spec = blueprint.settings.batching.mode, blueprint.spec
     if asked == "off":
-        return Choice("off", "Batching is off in the settings.")
+        return blueprint.in_mode("off", "Batching is off in the settings.")
     if asked == "map":
-        return Choice("map", "Each row is run by itself, as the settings ask.")
+        return blueprint.in_mode("map", "Each row is run by itself, as the settings ask.")
     obstacle = spec.why_not_batchable()
     if obstacle and (
         asked == "auto" or blueprint.among_many or (spec.stateful and asked != "batch")
     ):
-        return Choice("off", f"Requests are not merged, because {obstacle}.")
+        return blueprint.in_mode("off", f"Requests are not merged, because {obstacle}.")
     if not blueprint.settings.batching.safety_check:
-        return choice_for(blueprint, Verdict(Finding.UNVERIFIED, "safety_check is off"))
+        return mode_for(blueprint, Verdict(Finding.UNVERIFIED, "safety_check is off"))
     # Samples are what an owner gives to keep other values from code that may have effects.
     may_vary = samples is None or blueprint.effect_free
     verdict = check_batch_safety(
@@ -43,29 +34,31 @@ def choose_mode(
         precision=blueprint.precision,
         extremes=blueprint.extremes if may_vary else Extremes.NONE,
     )
-    return choice_for(blueprint, verdict)
+    return mode_for(blueprint, verdict)
 
 
-def choice_for(blueprint: Blueprint, verdict: Verdict) -> Choice:
+def mode_for(blueprint: Blueprint, verdict: Verdict) -> Blueprint:
     reason = verdict.reason
     if verdict.unsafe and blueprint.settings.batching.mode == "batch":
-        return Choice(
-            "batch", f"Requests are merged, as the settings ask, although {reason}.", verdict
-        )
+        note = f"Requests are merged, as the settings ask, although {reason}."
+        return blueprint.in_mode("batch", note, verdict)
     if verdict.unsafe:
         mend = "Mend [batching.pad] and [batching.trim], or to"
         advice = mend if verdict.finding is Finding.BAD_PADDING else "To"
         note = f"Requests are not merged, because {reason}."
-        return Choice("off", f"{note} {advice} merge them anyway, {_MERGE_ANYWAY}.", verdict)
+        return blueprint.in_mode(
+            "off", f"{note} {advice} merge them anyway, {_MERGE_ANYWAY}.", verdict
+        )
     if verdict.finding is not Finding.UNVERIFIED:
-        return Choice("batch", f"Requests are merged: {reason}.", verdict)
+        return blueprint.in_mode("batch", f"Requests are merged: {reason}.", verdict)
     if blueprint.is_trusted:
-        return Choice("batch", f"Requests are merged, but that is unverified: {reason}.", verdict)
+        note = f"Requests are merged, but that is unverified: {reason}."
+        return blueprint.in_mode("batch", note, verdict)
     if blueprint.is_checked_in_service(verdict):
         advice = "Merging starts when real requests have passed the check; to start at once, give"
     else:
         advice = "To have them merged, give"
-    return Choice(
+    return blueprint.in_mode(
         "off",
         f"Requests are not merged, because that is unverified: {reason}. {advice} real requests "
         f"that differ as warmup.samples, or {_MERGE_ANYWAY}.",

@@ -45,7 +45,7 @@ class WaitingForModels(LoadError):
         self.names = names
 
 
-def load_graph(
+def load_pipeline(
     name: str, number: int, settings: ModelSettings, registry: Registry, scheduler: Scheduler
 ) -> ServedVersion:
     """Raises `LoadError`. It never blocks."""
@@ -81,7 +81,7 @@ def load_graph(
 def seek_an_answer(pipeline: ServedVersion, registry: Registry) -> None:
     """Sends it one made-up request, if that can do no harm, so that it need not be tried out."""
     warmup, signature = pipeline.settings.warmup, pipeline.signature()
-    if warmup.enabled and registry.calls_only_graphs(pipeline):
+    if warmup.enabled and registry.is_effect_free(pipeline):
         options = RunOptions(deadline=monotonic() + warmup.timeout_s)
         with suppress(SessionError):
             signature.session.run(made_up_feeds(signature.spec), options=options)

@@ -14,8 +14,8 @@ from itertools import islice
 from pathlib import Path
 
 from carpool_server.backends import LoadError
+from carpool_server.backends.files import ModelFiles, Stamp, stamp
 from carpool_server.backends.options import Frozen
-from carpool_server.backends.source import Source, Stamp, stamp
 from carpool_server.models.discovery.found import FoundVersion
 from carpool_server.models.discovery.needs import Needs
 from carpool_server.models.discovery.references import references
@@ -46,11 +46,11 @@ class Snapshot:
         self._scratch: Scratch | None = None
         try:
             self._scratch = Scratch()
-            self.source = _Copier(self._scratch).freeze(path, needed, began)
+            self.files = _Copier(self._scratch).freeze(path, needed, began)
         except OSError as error:
             self.close()
             logger.warning("No copy of %s is kept (%s); set TMPDIR to allow one", path, error)
-            self.source = Source(path, Frozen("", began), {file: stamp(file) for file in needed})
+            self.files = ModelFiles(path, Frozen("", began), {file: stamp(file) for file in needed})
 
     def close(self) -> None:
         if self._scratch:
@@ -61,7 +61,7 @@ class _Copier:
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
 
-    def freeze(self, path: Path, needed: set[Path], began: int) -> Source:
+    def freeze(self, path: Path, needed: set[Path], began: int) -> ModelFiles:
         files: Iterable[Path] = needed
         if path.suffix.lower() == ".py" and not path.is_dir():
             files = {path, *self._mirror(path.parent, needed)}
@@ -85,7 +85,9 @@ class _Copier:
             else:
                 copy.symlink_to(file)
                 nearby[copy] = was
-        return Source(self._copy_of(path), Frozen(str(self._scratch.root), began), uncopied, nearby)
+        return ModelFiles(
+            self._copy_of(path), Frozen(str(self._scratch.root), began), uncopied, nearby
+        )
 
     def _mirror(self, top: Path, needed: set[Path]) -> list[Path]:
         """Makes the folders, links what is no part of any model, and returns the other files."""

@@ -11,10 +11,9 @@ from carpool_server.backends import LoadError
 from carpool_server.models.loading.background import in_background
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.samples import Sample
-from carpool_server.serving.served import Mode
 
 
-def warm_with_made_up_inputs(blueprint: Blueprint, mode: Mode, copies: Iterable[Session]) -> None:
+def warm_with_made_up_inputs(blueprint: Blueprint, copies: Iterable[Session]) -> None:
     """Does nothing unless rows are declared independent, and never fails."""
     if blueprint.settings.batching.mode == "off" or blueprint.spec.why_not_batchable():
         return
@@ -22,13 +21,13 @@ def warm_with_made_up_inputs(blueprint: Blueprint, mode: Mode, copies: Iterable[
     def warm(queue: QueuedSession) -> None:
         with suppress(SessionError):
             row = made_up_feeds(blueprint.spec)
-            _run_each_size(queue, row, _allowed_sizes(blueprint, mode) or [1])
+            _run_each_size(queue, row, _allowed_sizes(blueprint) or [1])
 
-    _on_each(warm, [blueprint.trial_queue(copy, mode) for copy in copies])
+    _on_each(warm, [blueprint.trial_queue(copy, blueprint.mode) for copy in copies])
 
 
 def warm_with_samples(
-    blueprint: Blueprint, mode: Mode, copies: Iterable[Session], samples: Sequence[Sample]
+    blueprint: Blueprint, copies: Iterable[Session], samples: Sequence[Sample]
 ) -> None:
     """Raises `LoadError` if the model rejects one."""
 
@@ -39,18 +38,18 @@ def warm_with_samples(
                     run_together(queue, [sample.feeds])
             except SessionError as error:
                 raise LoadError(f"the warm-up with {sample.origin} failed: {error}") from None
-        if sizes := _allowed_sizes(blueprint, mode):
+        if sizes := _allowed_sizes(blueprint):
             row = {name: x[:1] if x.ndim else x for name, x in samples[0].feeds.items()}
             with suppress(SessionError):
                 _run_each_size(queue, row, sizes)
 
     if samples:
-        _on_each(warm, [blueprint.trial_queue(copy, mode) for copy in copies])
+        _on_each(warm, [blueprint.trial_queue(copy, blueprint.mode) for copy in copies])
 
 
-def _allowed_sizes(blueprint: Blueprint, mode: Mode) -> Sequence[int]:
+def _allowed_sizes(blueprint: Blueprint) -> Sequence[int]:
     """A model may compile itself anew for each."""
-    is_merged = mode == "batch" and not blueprint.spec.stateful
+    is_merged = blueprint.mode == "batch" and not blueprint.spec.stateful
     return blueprint.options.allowed_batch_sizes if is_merged else ()
 
 

@@ -17,7 +17,7 @@ from carpool_server.models.discovery.found import (
 from carpool_server.models.discovery.layout import Finder
 from carpool_server.models.discovery.model_file import HUB_CONFIG, with_chosen_files
 from carpool_server.models.discovery.needs import Needs
-from carpool_server.models.discovery.references import references
+from carpool_server.models.discovery.references import NO_TRITON, TritonReader, references
 from carpool_server.models.discovery.scanner import Scanner
 from carpool_server.models.remote.cache import Cache
 from carpool_server.models.remote.tree import FROM_HUB_CACHE, RemoteTree
@@ -44,16 +44,17 @@ class RemoteScanner:
         cache_dir: Path | None = None,
         trusted: Callable[[], Collection[str]] = frozenset,
         settings_of: SettingsOf = lambda _: ModelSettings(),
+        triton: TritonReader = NO_TRITON,
     ) -> None:
         self._cache = Cache(url, cache_dir)
         self._tree = RemoteTree(url, self._cache.files)
         hub_copy = self._tree.top if is_hub(url) else None
         self._trust = Trust(self._cache.code_record, hub_copy, self._tree.named_file, trusted)
         self._trust_scanned_with: object = None
-        self._name, self._settings_of = name, settings_of
+        self._name, self.settings_of = name, settings_of
         self._finder = Finder(self._tree, self._tree.path, name, self._trust.permit)
-        self._needs = Needs(self._tree, lambda file: references(self._get(file)), math.inf)
-        self._scanner = Scanner(self._tree.path, name, self._trust.permit)
+        self._needs = Needs(self._tree, lambda file: references(self._get(file), triton), math.inf)
+        self._scanner = Scanner(self._tree.path, name, self._trust.permit, triton)
         self.url = self._tree.shown(self._tree.path)
         """The URL without passwords or tokens."""
         # What the last refresh saw. Only `refresh` assigns it, and never changes it in place.
@@ -154,7 +155,7 @@ class RemoteScanner:
         # Settings go first, so that no version is ever loaded without them.
         if problem := self._publish(model.path, partial(self._settings_files, model)):
             return replace(model, versions={}, problem=problem)
-        settings = self._settings_of(model)
+        settings = self.settings_of(model)
         model = replace(model, permit=self._trust.permit(model.name))
         model = with_chosen_files(model, settings.execution, self._tree)
         self._trust.decide(model, is_pipeline=settings.graph is not None)

@@ -4,6 +4,7 @@ from onnx.helper import make_node
 from tritonclient import grpc as triton
 
 from carpool_server.dropin.triton.config import translate_config
+from carpool_server.dropin.triton.reader import TRITON_READER
 from carpool_server.models.discovery.found import Scan
 from carpool_server.models.discovery.model_file import with_chosen_files
 from carpool_server.models.discovery.references import references
@@ -261,7 +262,7 @@ def test_a_warmup_sample_that_does_not_fit_fails_the_load(classifier):
 
 
 def test_the_files_that_it_names_are_fetched_with_it(classifier):
-    assert references(classifier / "config.pbtxt") == {"labels.txt", "warmup/one"}
+    assert references(classifier / "config.pbtxt", TRITON_READER) == {"labels.txt", "warmup/one"}
 
 
 def test_a_change_to_the_named_file_is_noticed_among_others(tmp_path):

@@ -1,8 +1,6 @@
 """Models at a URL, on fsspec's in-memory file system."""
 
-import contextlib
 import threading
-from queue import Empty, SimpleQueue
 
 import fsspec
 import grpc
@@ -10,10 +8,6 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from carpool_client import CarpoolError
-from carpool_server.models.lifecycle import watches
-from carpool_server.models.remote.mirror import RemoteScanner
-from carpool_server.models.remote.tree import RemoteTree
-from carpool_server.settings import ServerSettings
 from support.lifecycle import PATIENCE, driven, put
 
 
@@ -44,18 +38,18 @@ def store(tmp_path):
 
 @pytest.fixture
 def stall(monkeypatch):
-    """Makes a method of `RemoteTree` wait, as on a slow network. Gives two events."""
+    """Makes a method of the store wait, as on a slow network. Gives two events."""
     reached, proceed = threading.Event(), threading.Event()
 
     def patch(method):
-        original = getattr(RemoteTree, method)
+        original = getattr(MemoryFileSystem, method)
 
-        def stalled(*arguments):
+        def stalled(*arguments, **options):
             reached.set()
             proceed.wait(PATIENCE)
-            return original(*arguments)
+            return original(*arguments, **options)
 
-        monkeypatch.setattr(RemoteTree, method, stalled)
+        monkeypatch.setattr(MemoryFileSystem, method, stalled)
         return reached, proceed
 
     yield patch
@@ -63,7 +57,7 @@ def stall(monkeypatch):
 
 
 def test_start_up_waits_for_the_download_of_only_what_is_wanted(store, stall):
-    reached, proceed = stall("download")
+    reached, proceed = stall("get_file")
     with store.serve(wait=False) as server:
         assert reached.wait(PATIENCE)
         server.manager.poll()
@@ -76,26 +70,18 @@ def test_start_up_waits_for_the_download_of_only_what_is_wanted(store, stall):
         assert (server.answer("m"), store.cached()) == (2, {2})
 
 
-def test_the_version_to_fall_back_on_is_fetched_before_start_up_ends(store, monkeypatch):
-    request_refresh, select = watches.RemoteWatch.request_refresh, watches.RemoteWatch._selected
-    selections = SimpleQueue()
-
-    def selected(watch, model):
-        selections.put(chosen := select(watch, model))
-        return chosen
-
-    def let_the_fetch_go_first(watch):
-        request_refresh(watch)
-        # A fetch that is waiting for the caller's lock cannot go first.
-        with contextlib.suppress(Empty):
-            for _ in range(2):
-                selections.get(timeout=1)
-
-    monkeypatch.setattr(watches.RemoteWatch, "_selected", selected)
-    monkeypatch.setattr(watches.RemoteWatch, "request_refresh", let_the_fetch_go_first)
+def test_the_version_to_fall_back_on_is_fetched_before_start_up_ends(store):
     store.put(3, b"not a model")
     with store.serve() as server:
         assert server.states("m") == {2: "READY", 3: "FAILED"}
+        assert store.cached() == {2, 3}
+
+
+def test_falling_back_goes_on_past_every_broken_version(store):
+    store.put(3, b"not a model")
+    store.put(2, b"nor this")
+    with store.serve() as server:
+        assert server.states("m") == {1: "READY", 2: "FAILED", 3: "FAILED"}
 
 
 def test_a_new_version_at_the_url_goes_live(store):
@@ -111,23 +97,21 @@ def test_new_class_names_wait_for_the_version_that_is_being_downloaded(store, mo
     def served_names():
         return server.registry.resolve("m").settings.class_names["y"]
 
-    def offered_names():
-        with server.manager._polling:
-            return server.manager._catalog.look()["m"].recipes[2].settings.class_names
-
-    def download_after_a_poll(tree, file, target):
+    def download_after_a_poll(files, file, *arguments, **options):
         if file.endswith(".onnx"):
-            meanwhile.append(offered_names())
-        download(tree, file, target)
+            server.manager.poll()
+            meanwhile.append(served_names())
+        download(files, file, *arguments, **options)
 
     name("cat")
-    download, meanwhile = RemoteTree.download, []
+    download, meanwhile = MemoryFileSystem.get_file, []
     with store.serve() as server:
-        monkeypatch.setattr(RemoteTree, "download", download_after_a_poll)
+        monkeypatch.setattr(MemoryFileSystem, "get_file", download_after_a_poll)
         name("dog")
         store.put(3)
         server.manager.load("m")
-        assert (meanwhile, served_names()) == ([{"y": ("cat",)}], ("dog",))
+        assert (meanwhile, served_names()) == ([("cat",)], ("dog",))
+        assert server.gates.loads == ["m/2", "m/3"]
 
 
 def test_a_changed_policy_fetches_what_it_needs(store):
@@ -139,26 +123,29 @@ def test_a_changed_policy_fetches_what_it_needs(store):
         assert server.answer("m") == 1
 
 
-def test_a_restart_serves_the_cache_while_the_url_does_not_answer(store, stall, monkeypatch):
+def test_a_restart_serves_the_cache_while_the_url_does_not_answer(store, stall):
     with store.serve():
         pass
-    monkeypatch.setattr(watches, "_OFFLINE_AFTER_SECONDS", 0)
-    stall("reconnect")
+    reached, _ = stall("info")
     with store.serve() as server:
+        assert reached.is_set()
         assert server.answer("m") == 2
 
 
 def test_a_refresh_that_fails_during_a_scan_is_not_reported_as_a_missing_download(
-    store, monkeypatch
+    store, stall, caplog
 ):
-    settings = ServerSettings(cache_dir=store.folder / "cache")
-    scanner = RemoteScanner(f"{store.url}/absent.onnx", cache_dir=settings.cache_dir)
-    watch = watches.RemoteWatch(scanner, settings, None, None)
-    scan = watch._scanner.scan
-    with monkeypatch.context() as patch:
-        patch.setattr(watch._scanner, "scan", lambda: (scan(), watch._refresh())[0])
-        assert watch.scan().problem is None
-    assert "not found" in watch.scan().problem.message
+    reached, proceed = stall("info")
+    url, cache = f"m={store.url}/absent.onnx", store.folder / "cache"
+    with driven(url, cache_dir=cache, wait=False) as server:
+        assert reached.wait(PATIENCE)
+        server.manager.poll()
+        assert not caplog.records
+        proceed.set()
+        while not server.registry.started.is_set():
+            server.manager.poll()
+        assert "not found" in server.error("m")
+        assert "not downloaded yet" not in caplog.text
 
 
 def test_a_url_with_nothing_there_says_so_once_and_is_tried_again(store, caplog):

@@ -14,7 +14,7 @@ import pytest
 from carpool_client import CarpoolError
 from carpool_server.backends import LoadError
 from carpool_server.models.discovery.found import FoundModel, FoundVersion
-from carpool_server.models.lifecycle.recipes import make_offer
+from carpool_server.models.recipes import make_offer
 from carpool_server.settings import ModelSettings
 from support.folders import write
 from support.lifecycle import PATIENCE, driven, put

@@ -13,11 +13,10 @@ import pytest
 
 from carpool_batching import Code, SessionError
 from carpool_client import CarpoolError, Client
-from carpool_server.models.lifecycle import supervisor, workers
 from carpool_server.models.sources import Source
 from carpool_server.settings import ConfiguredModel
 from support.folders import write
-from support.lifecycle import PATIENCE, driven, put
+from support.lifecycle import PATIENCE, driven, eventually, put
 from support.servers import carpool_command, server_process
 
 SAVED_MODEL = Path(__file__).parents[5] / "shared/testdata/tf-serving/saved_model_half_plus_two_cpu"
@@ -181,8 +180,7 @@ def test_a_model_that_writes_to_its_folder_as_it_loads_settles(
         assert ("writes to its own folder" in caplog.text) is by_full_path
 
 
-def test_hung_loads_block_neither_other_models_nor_their_own_repair(tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "PATIENCE_SECONDS", 0.01)
+def test_hung_loads_block_neither_other_models_nor_their_own_repair(tmp_path):
     hung = [f"hung{index}/1" for index in range(5)]
     for folder in [*hung, "quick/1"]:
         put(tmp_path, folder, 1)
@@ -207,9 +205,9 @@ def test_a_load_past_its_time_limit_fails_and_start_up_ends(tmp_path):
 
 
 def test_when_hung_loads_hold_every_thread_others_say_so_and_load_once_one_ends(
-    tmp_path, monkeypatch, caplog
+    tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr(workers, "MAX_THREADS", 2)
+    monkeypatch.setattr("carpool_server.models.lifecycle.workers.MAX_THREADS", 2)
     for folder in ("a/1", "b/1"):
         put(tmp_path, folder, 1)
     with driven(tmp_path, hold=["a/1", "b/1"], wait=False) as server:
@@ -233,11 +231,10 @@ def test_a_worker_process_that_hangs_as_it_loads_is_ended_at_the_time_limit(tmp_
     with driven(tmp_path, load_timeout_s=0.05) as server:
         assert server.states("m") == {1: "FAILED"}
         assert "0.05 s" in server.error("m", 1)
-        assert server.manager._supervisor._loads.wait_until_idle(PATIENCE)
+        assert eventually(lambda: not server.manager.is_loading)
 
 
-def test_stopping_does_not_wait_for_a_hung_load(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_LOAD_GRACE_SECONDS", 0)
+def test_stopping_does_not_wait_for_a_hung_load(tmp_path):
     put(tmp_path, "m/1", 1)
     with driven(tmp_path, hold=["m/1"], wait=False) as server, ThreadPoolExecutor(1) as pool:
         assert server.gates.reached["m/1"].wait(PATIENCE)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from carpool_server.models.loading import scratch
 from carpool_server.models.loading.copies import Copies
 from carpool_server.settings import ModelSettings
 from support.backends import write_source
+from support.lifecycle import eventually
 from support.models import half_plus_two
 from support.servers import server_process
 
@@ -70,14 +70,6 @@ def answer(copies):
 
 def kill_worker(copies):
     os.kill(copies.workers[0].pid, signal.SIGKILL)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
 
 
 def overwrite(folder):

@@ -1,4 +1,4 @@
-"""Which versions of a model to load, keep and unload. A pure function from a snapshot to a plan."""
+"""Which versions of a model to load, keep and unload. A pure function of a snapshot."""
 
 from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from carpool_server.settings import VersionSettings
 
 
 @dataclass(frozen=True)
-class Plan:
+class Selection:
     wanted: frozenset[int] = frozenset()
     """The versions to have loaded. Those that are not yet should be loaded now."""
     unload: frozenset[int] = frozenset()
@@ -18,15 +18,15 @@ class Plan:
     """The loaded version for each label that has one."""
 
 
-def plan_versions(
+def select_versions(
     policy: VersionSettings,
     *,
     on_disk: Set[int],
     loaded: Set[int],
     broken: Set[int],
-    previous: Plan | None = None,
-) -> Plan:
-    """Call it after every scan and every load, with the `previous` plan for the same model.
+    previous: Selection | None = None,
+) -> Selection:
+    """Call it after every scan and every load, with the `previous` one for the same model.
 
     `broken` versions are those whose present files do not load. One that is also `loaded`, from
     earlier files, still works. Nothing gives way until what replaces it is loaded: not a
@@ -34,8 +34,8 @@ def plan_versions(
     unloaded without a replacement.
     """
     if not on_disk:
-        return Plan(unload=frozenset(loaded))
-    previous = previous or Plan()
+        return Selection(unload=frozenset(loaded))
+    previous = previous or Selection()
     usable = frozenset(version for version in on_disk if version in loaded or version not in broken)
     chosen = _choose(policy, usable - policy.held_back if on_disk - policy.held_back else usable)
     labelled = frozenset(v for v in policy.labels.values() if v in usable or v in loaded)
@@ -51,7 +51,7 @@ def plan_versions(
     )
     stand_ins = outgoing[: max(len(chosen - ready), 0 if ready else 1)]
     serving = ready.union(stand_ins)
-    return Plan(
+    return Selection(
         wanted=chosen | labelled,
         unload=frozenset(loaded).difference(serving, labelled, labels.values()),
         default=max(serving, default=None),
@@ -67,7 +67,7 @@ def _choose(policy: VersionSettings, usable: frozenset[int]) -> frozenset[int]:
     return frozenset(sorted(usable)[-policy.latest :])
 
 
-def _route_labels(policy: VersionSettings, loaded: Set[int], previous: Plan) -> dict[str, int]:
+def _route_labels(policy: VersionSettings, loaded: Set[int], previous: Selection) -> dict[str, int]:
     routes = {
         label: version if version in loaded else previous.labels.get(label, version)
         for label, version in policy.labels.items()

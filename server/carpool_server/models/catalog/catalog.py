@@ -5,27 +5,24 @@ offer that it had, with the reason added. One thread at a time may call `look` o
 """
 
 import logging
-import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from carpool_server.models.catalog.config_file import ConfigFile
+from carpool_server.models.catalog.model_settings import read_settings
+from carpool_server.models.catalog.watches import LocalWatch, RemoteWatch
 from carpool_server.models.discovery.found import Fault, FoundModel, Problem, Scan, by_name
 from carpool_server.models.discovery.model_file import with_chosen_files
+from carpool_server.models.discovery.references import TritonReader
 from carpool_server.models.discovery.scanner import look_again
 from carpool_server.models.discovery.tree import LocalTree, fingerprint
-from carpool_server.models.lifecycle.class_names import NamesByVersion
-from carpool_server.models.lifecycle.config_file import ConfigFile
-from carpool_server.models.lifecycle.model_settings import Read, read_settings
-from carpool_server.models.lifecycle.recipes import Offer, make_offer
-from carpool_server.models.lifecycle.version_policy import plan_versions
-from carpool_server.models.lifecycle.watches import LocalWatch, RemoteWatch
+from carpool_server.models.recipes import Offer, make_offer
 from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import Source, SourceError, with_configured
-from carpool_server.serving.registry import ModelEntry, Registry
 from carpool_server.settings import (
     ConfiguredModel,
     ModelSettings,
@@ -49,7 +46,6 @@ class _Known:
     settings_error: str = ""
     settings_note: str = ""
     was_missing: bool = False
-    class_names: NamesByVersion = field(default_factory=NamesByVersion)
     told: Collection[str] = ()
 
 
@@ -59,14 +55,14 @@ class Catalog:
         settings: ServerSettings,
         flags: Mapping[str, Any],
         config_file: Path | None,
-        registry: Registry,
+        triton: TritonReader,
         on_refresh: Callable[[], object],
     ) -> None:
         self._settings = settings
         self._flags = flags
         # A pipe, as in `--config <(...)`, can be read only once.
         self._config = ConfigFile(config_file) if config_file and config_file.is_file() else None
-        self._registry = registry
+        self._triton = triton
         self._on_refresh = on_refresh
         self._given: Sequence[Source] = ()
         # Other threads read these two, so they are replaced and never changed.
@@ -89,6 +85,14 @@ class Catalog:
             if isinstance(watch, RemoteWatch)
             and (name in (None, source.name) or name in self._scans.get(source, Scan()).models)
         ]
+
+    def is_fetching(self, name: str | None = None) -> bool:
+        return any(remote.is_busy for remote in self.remotes(name))
+
+    def fetch(self, name: str, versions: Set[int]) -> None:
+        """Starts to download these of an offer's `remote_versions`."""
+        for remote in self.remotes(name):
+            remote.fetch(name, versions)
 
     def configure(self, sources: Sequence[Source], models: Mapping[str, ConfiguredModel]) -> None:
         """If it raises `SourceError`, nothing has changed."""
@@ -140,9 +144,10 @@ class Catalog:
                 self._settings.cache_dir,
                 partial(self._trusted, source),
                 self._settings_or_defaults,
+                self._triton,
             )
-            return RemoteWatch(scanner, self._settings, self._worth_fetching, self._on_refresh)
-        return LocalWatch(source)
+            return RemoteWatch(scanner, self._settings, self._on_refresh)
+        return LocalWatch(source, self._triton)
 
     def _trusted(self, source: Source) -> set[str]:
         """A table with a `path` is about that source alone. Fetching threads ask too."""
@@ -161,15 +166,14 @@ class Catalog:
 
     def _find(self, at_start: bool) -> dict[str, FoundModel]:
         self._scans = {s: self._scan(s, w, at_start) for s, w in self._watches.items()}
-        self._registry.source_errors = self._source_errors()
         found = by_name(model for scan in self._scans.values() for model in scan.models.values())
         for name, configured in self._settings.models.items():
             if name not in found and configured.graph:
                 found[name] = FoundModel(name, Path(name))
         return found
 
-    def _source_errors(self) -> list[str]:
-        """An empty repository is at fault once it has lost its models, unless clients manage it."""
+    def source_errors(self) -> list[str]:
+        """Of the last look. An emptied repository is at fault, unless clients manage it."""
         self._have_had_models = {
             s for s, scan in self._scans.items() if scan.models or s in self._have_had_models
         }
@@ -215,26 +219,15 @@ class Catalog:
         offer_from = model, known.settings_from, fingerprint(settings.warmup.files)
         if offer_from == known.offer_from:
             return known.offer
-        offer, known.offer_from = self._new_offer(model, settings, known), offer_from
+        notes = [*model.notes, known.settings_note]
+        for note in dict.fromkeys(notes):
+            if note and note not in known.told:
+                logger.warning("Model %s: %s", model.name, note)
+        offer, known.offer_from, known.told = make_offer(model, settings), offer_from, notes
         if known.offer.recipes and offer.policy != known.offer.policy:
             for remote in self.remotes(model.name):
                 remote.request_refresh()
         return replace(offer, error=known.settings_error or offer.error)
-
-    def _new_offer(self, model: FoundModel, settings: ModelSettings, known: _Known) -> Offer:
-        versions = model.versions.keys() | (model.remote_versions if known.offer.recipes else ())
-        failed = self._entry(model.name).failed_versions
-        names = known.class_names.update(settings.class_names, versions, failed, time.monotonic())
-        notes = [*model.notes, known.settings_note] + [
-            f"version {number} keeps its class names; the new ones are taken for a later version's"
-            for number in self._entry(model.name).versions
-            if names.get(number, settings.class_names) != settings.class_names
-        ]
-        for note in dict.fromkeys(notes):
-            if note and note not in known.told:
-                logger.warning("Model %s: %s", model.name, note)
-        known.told = notes
-        return make_offer(model, settings, names)
 
     def _update_settings(self, model: FoundModel, known: _Known, are_still: bool) -> None:
         settings_from = (
@@ -257,30 +250,15 @@ class Catalog:
             known.settings, known.settings_error = settings, problem
             known.settings_from, known.settings_note = settings_from, note
 
-    def _read_settings(self, model: FoundModel) -> Read:
-        return read_settings(model, self._settings, self._flags)
+    def _read_settings(self, model: FoundModel) -> tuple[ModelSettings, str]:
+        return read_settings(model, self._settings, self._flags, self._triton)
 
     def _settings_or_defaults(self, model: FoundModel) -> ModelSettings:
         """It runs on a fetching thread."""
         try:
-            return self._read_settings(model).settings
+            return self._read_settings(model)[0]
         except SettingsError:
             return ModelSettings()  # So that the model shows up, with its error.
-
-    def _entry(self, name: str) -> ModelEntry:
-        return self._registry.entries.get(name, ModelEntry(name=name))
-
-    def _worth_fetching(self, model: FoundModel) -> Collection[int]:
-        """What the policy wants, and what it falls back on. It runs on a fetching thread."""
-        policy = self._settings_or_defaults(model).versions
-        failed = self._entry(model.name).failed_versions
-        faulty = {number for number, version in model.versions.items() if version.problem}
-        on_disk = model.versions.keys()
-        hoped_for, fallen_back_on = (
-            plan_versions(policy, on_disk=on_disk, loaded=set(), broken=broken).wanted
-            for broken in (faulty, faulty | failed)
-        )
-        return hoped_for | fallen_back_on
 
 
 def _with_chosen_files(model: FoundModel, settings: ModelSettings) -> FoundModel:

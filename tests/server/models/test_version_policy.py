@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from carpool_server.models.lifecycle.version_policy import Plan, plan_versions
+from carpool_server.models.version_policy import Selection, select_versions
 from carpool_server.settings import VersionSettings
 
 
 def plan(on_disk, loaded=(), broken=(), previous=None, **policy):
-    return plan_versions(
+    return select_versions(
         VersionSettings(**policy),
         on_disk=set(on_disk),
         loaded=set(loaded),
@@ -30,13 +30,13 @@ def plan(on_disk, loaded=(), broken=(), previous=None, **policy):
     ],
 )
 def test_a_cold_start(policy, broken, wanted):
-    assert plan({1, 2, 3, 10}, broken=broken, **policy) == Plan(wanted=wanted)
+    assert plan({1, 2, 3, 10}, broken=broken, **policy) == Selection(wanted=wanted)
 
 
 def test_the_old_version_goes_only_once_the_new_one_is_loaded():
-    assert plan({1, 2}, loaded={1}) == Plan({2}, set(), default=1)
-    assert plan({1, 2}, loaded={1, 2}) == Plan({2}, {1}, default=2)
-    assert plan({1, 2, 3}, loaded={1, 2}, latest=2) == Plan({2, 3}, set(), default=2)
+    assert plan({1, 2}, loaded={1}) == Selection({2}, set(), default=1)
+    assert plan({1, 2}, loaded={1, 2}) == Selection({2}, {1}, default=2)
+    assert plan({1, 2, 3}, loaded={1, 2}, latest=2) == Selection({2, 3}, set(), default=2)
 
 
 @pytest.mark.parametrize("on_disk", [{1, 2}, {2}])
@@ -47,24 +47,24 @@ def test_a_broken_version_displaces_nothing(on_disk, policy):
 
 
 def test_a_loaded_version_whose_files_are_spoilt_goes_on_serving():
-    assert plan({1, 2}, loaded={2}, broken={2}) == Plan({2}, set(), default=2)
+    assert plan({1, 2}, loaded={2}, broken={2}) == Selection({2}, set(), default=2)
 
 
 def test_deleting_the_newest_version_rolls_back():
-    assert plan({1}, loaded={2}) == Plan({1}, set(), default=2)
-    assert plan({1}, loaded={1, 2}) == Plan({1}, {2}, default=1)
+    assert plan({1}, loaded={2}) == Selection({1}, set(), default=2)
+    assert plan({1}, loaded={1, 2}) == Selection({1}, {2}, default=1)
 
 
 def test_a_model_with_no_versions_left_is_unloaded():
-    assert plan((), loaded={1, 2}, labels={"stable": 1}) == Plan(unload={1, 2})
+    assert plan((), loaded={1, 2}, labels={"stable": 1}) == Selection(unload={1, 2})
 
 
 def test_a_label_moves_only_once_its_new_version_is_loaded():
     before = plan({1, 2, 3}, {1, 3}, labels={"stable": 1})
     during = plan({1, 2, 3}, {1, 3}, previous=before, labels={"stable": 2})
-    assert during == Plan({2, 3}, set(), 3, {"stable": 1})
+    assert during == Selection({2, 3}, set(), 3, {"stable": 1})
     after = plan({1, 2, 3}, {1, 2, 3}, previous=during, labels={"stable": 2})
-    assert after == Plan({2, 3}, {1}, 3, {"stable": 2})
+    assert after == Selection({2, 3}, {1}, 3, {"stable": 2})
 
 
 def test_a_canary_never_becomes_the_default():
@@ -89,7 +89,7 @@ labels = st.dictionaries(st.sampled_from("ab"), versions)
 
 @given(st.lists(st.tuples(st.sets(versions, min_size=1), st.sets(versions), policies, labels)))
 def test_following_the_plans_settles_and_never_drops_a_route(changes):
-    loaded, last = set(), Plan()
+    loaded, last = set(), Selection()
     for on_disk, spoilt, policy, labels in changes:
         broken = set()
         for _ in range(7):

@@ -14,7 +14,7 @@ Stamp: TypeAlias = tuple[int, int, int] | None
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     path: Path
     frozen: Frozen | None = None
     needed: Mapping[Path, Stamp] = field(default_factory=dict)
@@ -42,17 +42,17 @@ def stamp(file: Path) -> Stamp:
     return info.st_size, info.st_mtime_ns, info.st_ino
 
 
-def load_copy(backend: Backend, source: Source, options: LoadOptions) -> dict[str, Session]:
+def load_copy(backend: Backend, files: ModelFiles, options: LoadOptions) -> dict[str, Session]:
     sessions = {}
     try:
-        source.check()
-        sessions = backend.load(source.path, options)
-        source.check()
+        files.check()
+        sessions = backend.load(files.path, options)
+        files.check()
     except LoadError as error:
         for session in sessions.values():
             session.close()
-        if source.frozen:
-            error.args = (source.frozen.as_original(str(error)),)
+        if files.frozen:
+            error.args = (files.frozen.as_original(str(error)),)
         raise
     # Python code can use a GPU whatever `device` says.
     if options.device == "cpu" and backend.name != "python":

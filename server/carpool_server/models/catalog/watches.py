@@ -4,13 +4,15 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from dataclasses import replace
 
 from carpool_server.models.discovery.found import Fault, FoundModel, Problem, Scan
+from carpool_server.models.discovery.references import TritonReader
 from carpool_server.models.discovery.scanner import Scanner
-from carpool_server.models.remote.mirror import RemoteScanner, Select
+from carpool_server.models.remote.mirror import RemoteScanner
 from carpool_server.models.sources import Source, SourceError
+from carpool_server.models.version_policy import select_versions
 from carpool_server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
@@ -23,9 +25,9 @@ _RETRY_SECONDS = 10.0
 class LocalWatch:
     """One thread at a time may scan."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, triton: TritonReader) -> None:
         self._path = source.location
-        self._scanner = Scanner(source.location, source.name)
+        self._scanner = Scanner(source.location, source.name, triton=triton)
         self._folder_with_models: tuple[int, int] | None = None
 
     def scan(self) -> Scan:
@@ -52,15 +54,11 @@ class RemoteWatch:
     """Refreshes the cache on a thread of its own, and calls `on_refresh` there after each try."""
 
     def __init__(
-        self,
-        scanner: RemoteScanner,
-        settings: ServerSettings,
-        select: Select,
-        on_refresh: Callable[[], object],
+        self, scanner: RemoteScanner, settings: ServerSettings, on_refresh: Callable[[], object]
     ) -> None:
         self._scanner = scanner
         self._interval = settings.remote_poll_interval_s if settings.poll_interval_s else 0
-        self._select = select
+        self._asked_for: dict[str, Set[int]] = {}
         self._on_refresh = on_refresh
         self._thread = threading.Thread(target=self._run, name="carpool-fetch", daemon=True)
         self._changed = threading.Condition()  # Guards the two counts and `_stopped`.
@@ -88,6 +86,12 @@ class RemoteWatch:
         with self._changed:
             self._requested += 1
             self._changed.notify()
+
+    def fetch(self, model: str, versions: Set[int]) -> None:
+        """Has these downloaded too, besides those that the policy picks first."""
+        asked_before, self._asked_for[model] = self._asked_for.get(model), versions
+        if versions != asked_before:
+            self.request_refresh()
 
     def scan(self) -> Scan:
         # Read first, so that a refresh that ends meanwhile does not seem older than the scan.
@@ -132,4 +136,7 @@ class RemoteWatch:
 
     def _selected(self, model: FoundModel) -> Collection[int]:
         self._has_listed = True
-        return self._select(model)
+        policy, listed = self._scanner.settings_of(model).versions, model.versions
+        faulty = {number for number, version in listed.items() if version.problem}
+        chosen = select_versions(policy, on_disk=listed.keys(), loaded=set(), broken=faulty)
+        return chosen.wanted.union(self._asked_for.get(model.name, ()))

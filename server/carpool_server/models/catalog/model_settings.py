@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from carpool_server.dropin.triton.config import translate_config
 from carpool_server.models.discovery.found import FoundModel
 from carpool_server.models.discovery.permit import Power
+from carpool_server.models.discovery.references import TritonReader
 from carpool_server.settings import (
     ModelSettings,
     ServerSettings,
@@ -15,19 +15,16 @@ from carpool_server.settings import (
 )
 
 
-class Read(NamedTuple):
-    settings: ModelSettings
-    note: str = ""
-
-
-def read_settings(model: FoundModel, server: ServerSettings, flags: Mapping[str, Any]) -> Read:
-    """Raises `SettingsError`."""
-    triton, permit = model.triton_config, model.permit
+def read_settings(
+    model: FoundModel, server: ServerSettings, flags: Mapping[str, Any], triton: TritonReader
+) -> tuple[ModelSettings, str]:
+    """Gives them, and a note on what was left out. Raises `SettingsError`."""
+    config, permit = model.triton_config, model.permit
     settings = read_model_settings(
         model.name,
         server,
         file=model.settings_file,
-        translated=translate_config(triton, model.name) if triton else None,
+        translated=triton.translate(config, model.name) if config else None,
         flags=flags,
     )
     own = read_model_settings(model.name, server, flags=flags)
@@ -38,9 +35,7 @@ def read_settings(model: FoundModel, server: ServerSettings, flags: Mapping[str,
                     f"its settings come from a hub, and name {file.name!r} outside the repository"
                 )
     if permit.most >= Power.IMPORTS or settings.execution.imports == own.execution.imports:
-        return Read(settings)
+        return settings, ""
     execution = settings.execution.model_copy(update={"imports": own.execution.imports})
-    return Read(
-        settings.model_copy(update={"execution": execution}),
-        "a downloaded `execution.imports` is ignored, since " + permit.refusal("it", model.name),
-    )
+    note = "a downloaded `execution.imports` is ignored, since " + permit.refusal("it", model.name)
+    return settings.model_copy(update={"execution": execution}), note

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from carpool_server.models.lifecycle import catalog, config_file
+from carpool_server.models.catalog import catalog, config_file
 from carpool_server.settings import writers
 from support.lifecycle import driven, put
 

@@ -5,19 +5,23 @@ from dataclasses import dataclass, field
 
 from carpool_server.models.discovery.found import FoundModel, FoundVersion
 from carpool_server.models.discovery.tree import fingerprint
-from carpool_server.models.lifecycle.class_names import Names
 from carpool_server.settings import ModelSettings, VersionSettings
+
+Names = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Recipe:
     """All that goes into one version. Equal recipes give the same model."""
 
+    name: str
+    number: int
     found: FoundVersion
     """A pipeline's has neither a path nor a problem."""
     settings: ModelSettings = field(compare=False)
     settings_key: str
-    """Stands for the warm-up files and for every setting but those that choose versions."""
+    """Stands for the warm-up files and the settings, less `[versions]` and the class names."""
+    class_names: Names
     main_file: int = field(compare=False)
     """The fingerprint of `found.path` alone."""
 
@@ -26,7 +30,8 @@ class Recipe:
 
         A change to any other file may be the loading model's own doing.
         """
-        return (self.main_file, self.settings_key) != (loading.main_file, loading.settings_key)
+        ours, theirs = ((r.main_file, r.settings_key, r.class_names) for r in (self, loading))
+        return ours != theirs
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,11 @@ class Offer:
     policy: VersionSettings = field(default_factory=VersionSettings)
     error: str = ""
     is_pipeline: bool = False
+    remote_versions: frozenset[int] = frozenset()
+    """Those at its URL that have no recipe until they are fetched."""
 
 
-def make_offer(
-    model: FoundModel, settings: ModelSettings, class_names: Mapping[int, Names] | None = None
-) -> Offer:
-    """`class_names` are those of single versions, in place of the settings' own."""
+def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
     versions, problem = model.versions, model.problem
     if settings.graph and not model.is_in_doubt:
         # It needs no files. Triton's have empty version folders.
@@ -50,12 +54,10 @@ def make_offer(
         versions, problem = versions or {1: FoundVersion(model.path)}, None
     # Unlike ==, the text tells 1 from 1.0 and true, and finds NaN equal to itself.
     shared = settings.model_dump(exclude={"versions", "class_names", "trust_remote_code"})
-    key = repr((shared, fingerprint(settings.warmup.files)))
+    key, names = repr((shared, fingerprint(settings.warmup.files))), settings.class_names
     recipes = {}
     for number, found in versions.items():
-        names = (class_names or {}).get(number, settings.class_names)
-        own = settings.model_copy(update={"class_names": names})
         main_file = fingerprint([found.path] if found.path else [])
-        recipes[number] = Recipe(found, own, f"{key}{names!r}", main_file)
-    error = problem.message if problem else ""
-    return Offer(recipes, settings.versions, error, settings.graph is not None)
+        recipes[number] = Recipe(model.name, number, found, settings, key, names, main_file)
+    error, is_pipeline = problem.message if problem else "", settings.graph is not None
+    return Offer(recipes, settings.versions, error, is_pipeline, model.remote_versions)

@@ -1,0 +1,1 @@
+"""Watches the sources and the settings files, and says what could be served."""
