@@ -20,10 +20,12 @@ from fuzz.targets import NAMES
 
 RESULTS = Path("build/fuzzing")
 MOST_SECONDS_PER_INPUT = 20
+PACKAGES = ["carpool_batching", "carpool_protos", "carpool_server"]
 # Instrumenting a module is slow, so these are the ones that decode.
 DECODERS = re.compile(
-    r"carpool_server\.(protocols|backends\.(onnx_file|protobuf_wire)|cli\.model_server\.warmup)"
-    r"|carpool_batching\.(casting|dtypes|layout)"
+    r"carpool_server\.(protocols|common\.json_|dropin\.tf_serving\.(model_config|warmup))"
+    r"|carpool_server\.backends\.(onnx\.(external|file)|protobuf_wire)"
+    r"|carpool_batching\.core\.(casting|dtypes|layout)|carpool_protos\.wire"
 )
 
 
@@ -35,7 +37,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no target {min(unknown)!r}; choose from {', '.join(NAMES)}")
-    with atheris.instrument_imports(["carpool_batching", "carpool_server"], other_modules()):
+    with atheris.instrument_imports(PACKAGES, other_modules()):
         targets = {name: importlib.import_module(f"fuzz.targets.{name}") for name in options.names}
     forked = multiprocessing.get_context("fork").Process
     runs = {name: forked(target=fuzz, args=(name, targets[name], options)) for name in targets}
@@ -50,7 +52,7 @@ def main():
 
 
 def other_modules():
-    files = (file.with_suffix("").parts[1:] for file in Path().glob("[bs]*/carpool_*/**/*.py"))
+    files = (file.with_suffix("").parts[1:] for file in Path().glob("[bps]*/carpool_*/**/*.py"))
     names = (".".join(parts).removesuffix(".__init__") for parts in files)
     return [name for name in names if not DECODERS.match(name)]
 

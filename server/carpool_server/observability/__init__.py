@@ -1,1 +1,1 @@
-"""What the server tells its operators: metrics and health."""
+"""Metrics, logs and the status page. It reads what is served, and nothing below imports it."""

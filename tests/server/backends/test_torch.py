@@ -13,6 +13,8 @@ torch = pytest.importorskip("torch")
 nn, Dim = torch.nn, torch.export.Dim
 
 ROWS = TensorSpec("float32", (None, 2))
+ANY = TensorSpec("float32", (None, None))
+UNTRIED = {"inputs": {"x": ANY}, "outputs": {"output": ANY}, "stateful": True}
 ONES = np.ones((1, 2), np.float32)
 
 
@@ -66,8 +68,42 @@ def test_export_keeps_dimensions_their_bounds_and_their_guards(exported):
     assert a == b
     assert (a.shape, a.max_shape) == ((None, None), (None, 512))
     assert session.spec.outputs["output"].dims == a.dims[:1] != (None,)
-    with pytest.raises(InvalidInput):
+    with pytest.raises(InvalidInput, match="Guard failed"):
         session.run({"a": ONES, "b": ONES[:, :1]})
+
+
+@pytest.mark.parametrize(
+    ("compute", "words"),
+    [
+        (lambda x: nn.functional.embedding(x.long(), torch.ones(3, 2)), "index out of range"),
+        (lambda x: torch.ones(3)[x.long()], "out of bounds"),
+        (lambda x: x @ torch.ones(2, 2), "cannot be multiplied"),
+        (lambda x: x + torch.ones(2), "must match the size"),
+        (lambda x: nn.functional.conv1d(x[..., None], torch.ones(1, 2, 1)), "channels"),
+    ],
+)
+def test_what_an_operator_says_of_its_input_is_blamed_on_it(scripted, compute, words):
+    path = scripted(module(lambda self, x: compute(x)), torch.ones(1, 2))
+    session = load(path, **UNTRIED)
+    with pytest.raises(InvalidInput, match=words):
+        session.run({"x": np.full((1, 3), 9, np.float32)})
+
+
+def test_a_failed_check_on_a_value_is_blamed_on_the_input(exported):
+    def forward(self, x):
+        torch._check((size := x[0].item()) < 5)
+        return x + size
+
+    session = load(exported(module(forward), torch.ones(1, dtype=torch.int64)))
+    with pytest.raises(InvalidInput, match="Runtime assertion failed"):
+        session.run({"x": np.array([9])})
+
+
+def test_another_error_is_not_blamed_on_the_input(scripted):
+    path = scripted(module(lambda self, x: torch.linalg.inv(x)), torch.eye(2))
+    session = load(path, **UNTRIED)
+    with pytest.raises(RuntimeError, match="singular"):
+        session.run({"x": np.zeros((2, 2), np.float32)})
 
 
 def test_export_with_automatic_dimensions_takes_one_row(exported):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from carpool_server.backends import LoadOptions
 from carpool_server.settings import (
     ModelSettings,
     ServerSettings,
@@ -178,3 +179,9 @@ def test_the_reference_page_is_current_and_its_examples_are_valid(model, server)
     of_model, of_server = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
     assert model(of_model).versions.labels == {"stable": 3}
     assert server(of_server).models["minilm"].execution.pool == "big"
+
+
+def test_the_defaults_for_loading_are_those_of_the_backends(model):
+    execution, options = model("").execution, LoadOptions()
+    for key in ("device", "memory_arena", "tags"):
+        assert getattr(execution, key) == getattr(options, key)

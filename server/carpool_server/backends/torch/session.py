@@ -1,7 +1,6 @@
 """What both PyTorch formats share: devices, threads, and tensors to and from numpy."""
 
 import contextlib
-import re
 import threading
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,10 +32,16 @@ PLAIN_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "str": "stri
 
 _BFLOAT16 = NUMPY_DTYPES["bfloat16"]
 # PyTorch has no exception type for bad input, and TorchScript makes every type a RuntimeError.
-_BLAMES_INPUT = re.compile(
-    "index out of range|is out of bounds for dimension"
-    "|Guard failed|Expected input at|Runtime assertion failed"
-    "|shapes cannot be multiplied|must match the size of tensor|expected input.* channels"
+# A test has PyTorch itself say each of these, so a release that rewords one is noticed.
+_BLAMES_INPUT = (
+    "index out of range",
+    "is out of bounds for dimension",
+    "shapes cannot be multiplied",
+    "must match the size of tensor",
+    "channels, but got",
+    "Runtime assertion failed",
+    "Guard failed",
+    "Expected input at",  # What older releases say for a guard, and so the one that is not tested.
 )
 
 
@@ -74,7 +79,8 @@ class TorchSession(Session):
             try:
                 returned = forward({name: to_torch(x, self._device) for name, x in feeds.items()})
             except (AssertionError, IndexError, RuntimeError) as error:
-                if _BLAMES_INPUT.search(reason := last_line(error)):
+                reason = last_line(error)
+                if any(phrase in reason for phrase in _BLAMES_INPUT):
                     raise InvalidInput(reason) from None
                 raise
             return {name: self._output(name, returned) for name in fetches or self.spec.outputs}

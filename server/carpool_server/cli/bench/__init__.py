@@ -1,1 +1,1 @@
-"""The work of `carpool bench`: generate load, count what comes back, and say what it means."""
+"""`carpool bench`: generate load, count what comes back, and say what it means."""

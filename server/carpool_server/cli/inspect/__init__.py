@@ -1,1 +1,1 @@
-"""The work of `carpool inspect`: load as the server would, try the models out, and say so."""
+"""`carpool inspect`: load as the server would, try the models out, and say so."""

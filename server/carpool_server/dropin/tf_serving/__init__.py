@@ -1,1 +1,1 @@
-"""What `tensorflow_model_server` is told, by flags and by files, as a Carpool server."""
+"""`tensorflow_model_server`'s flags, files, warm-up and metrics, as a part of a server."""

@@ -1,1 +1,1 @@
-"""Triton's `config.pbtxt`, read as a layer of settings."""
+"""Triton's `config.pbtxt`, read as a layer of settings, and its metrics."""
