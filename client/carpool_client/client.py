@@ -55,8 +55,9 @@ class Client:
     ) -> Outputs:
         """Runs one request, and returns the outputs named in `fetches`, or all of them.
 
-        Lists and float64 are cast to the model's dtypes where no meaning is lost. A higher
-        `priority` goes first.
+        `feeds` is a dict of inputs by name, a DataFrame, a list of records, or text for a model
+        with one input. Lists and float64 are cast to the model's dtypes where no meaning is lost.
+        A higher `priority` goes first.
         """
         header = Header(model, version, signature, fetches, targets, priority)
         return self._do(self._methods.run(header, feeds, timeout))

@@ -1,20 +1,28 @@
-"""Builds requests from what people have in hand: arrays, lists and numbers."""
+"""Builds requests."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import grpc
-import numpy as np
 
-from carpool_batching import InvalidInput, TensorSpec
-from carpool_batching.core.casting import cast, means_the_same
-from carpool_batching.core.dtypes import NUMPY_DTYPES, Array, as_array
+from carpool_batching import InvalidInput
+from carpool_batching.core.dtypes import Array
+from carpool_batching.core.tables import MATRIX_SIGNATURE
 from carpool_client.errors import InvalidArgument
+from carpool_client.forms import UNKNOWN, as_arrays, is_frame
 from carpool_client.results import ModelInfo
 from carpool_protos.tensors import encode_tensor
 from carpool_protos.v1 import inference_pb2 as pb
 
-Feeds: TypeAlias = Mapping[str, Any]
+
+class Frame(Protocol):
+    """A pandas `DataFrame`."""
+
+    @property
+    def iloc(self) -> Any: ...
+
+
+Feeds: TypeAlias = Mapping[str, Any] | Frame | Sequence[Any] | Array
 # A number, a label, or None for the newest.
 Version: TypeAlias = int | str | None
 
@@ -35,7 +43,9 @@ class RequestEncoder:
 
     def __init__(self, header: Header, info: ModelInfo | None) -> None:
         described = info and info.signatures.get(header.signature or info.default_signature)
-        self._specs = described.inputs if described else {}
+        self._spec = described.spec if described else UNKNOWN
+        matrix = info.signatures.get(MATRIX_SIGNATURE) if info and self._spec.is_table else None
+        self._matrix = matrix.spec if matrix else None
         self.has_effects = bool(header.targets or (described and described.stateful))
         """Whether it is known that a request must not run twice."""
         self._start = pb.RunRequest(
@@ -49,12 +59,9 @@ class RequestEncoder:
 
     def encode(self, feeds: Feeds) -> bytes:
         """Returns a `RunRequest`, which shares no memory with the feeds."""
-        if not isinstance(feeds, dict | Mapping):
-            raise invalid(f"feeds is a {type(feeds).__name__}, expected a dict of inputs by name")
         pieces: list[Any] = [self._start]
         try:
-            for name, value in feeds.items():
-                array = _array(name, value, self._specs.get(name))
+            for name, array in as_arrays(feeds, self._spec, self._matrix).items():
                 pieces += encode_tensor(pb.RunRequest.FEEDS_FIELD_NUMBER, name, array)
         except (InvalidInput, ValueError) as error:
             raise invalid(str(error)) from None
@@ -62,9 +69,12 @@ class RequestEncoder:
 
 
 def check_many(inputs: object) -> None:
-    """A dict can be iterated too, and each of its keys would fail as an element."""
+    """A dict can be iterated too, and each of its keys would be taken for an element."""
     if isinstance(inputs, Mapping):
         raise invalid("the inputs of a map are one dict, expected an iterable of dicts")
+    if isinstance(inputs, str | bytes) or is_frame(inputs):
+        kind = type(inputs).__name__
+        raise invalid(f"the inputs of a map are one {kind}; give it to `run`, or give a list")
 
 
 def version_fields(version: Version) -> dict[str, Any]:
@@ -80,24 +90,3 @@ def as_names(names: Sequence[str] | None) -> Sequence[str]:
 
 def invalid(message: str) -> InvalidArgument:
     return InvalidArgument(grpc.StatusCode.INVALID_ARGUMENT, message, may_have_run=False)
-
-
-def _array(name: str, value: Any, spec: TensorSpec | None) -> Array:
-    if spec is None:
-        return _undeclared(name, value)
-    if not hasattr(value, "dtype"):
-        return cast(name, value, spec.dtype)
-    array, wanted = np.asarray(value), NUMPY_DTYPES[spec.dtype]
-    if array.dtype == wanted and wanted.kind != "O":
-        return array
-    # The server is left to refuse the rest.
-    return cast(name, array, spec.dtype) if means_the_same(array.dtype, spec.dtype) else array
-
-
-def _undeclared(name: object, value: Any) -> Array:
-    if not isinstance(name, str):
-        raise InvalidInput(f"feeds has the key {name!r}, expected the name of an input")
-    try:
-        return as_array(value)
-    except ValueError as error:
-        raise InvalidInput(f"input {name!r} is not a usable array: {error}") from None

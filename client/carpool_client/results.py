@@ -1,9 +1,9 @@
 """What calls return."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from carpool_batching import CloseReason, RunMetadata, TensorSpec
+from carpool_batching import CloseReason, RunMetadata, SessionSpec, TensorSpec
 from carpool_batching.core.dtypes import Array
 from carpool_protos.tensors import DTYPE_NAMES, from_tensor
 from carpool_protos.v1 import inference_pb2 as pb
@@ -25,6 +25,8 @@ class SignatureInfo:
     batching_note: str
     stateful: bool = False
     """Whether a run changes what later runs answer."""
+    spec: SessionSpec = field(default_factory=lambda: SessionSpec({}, {}), repr=False)
+    """The inputs and outputs, with all else that the model declares, such as `class_names`."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +80,11 @@ def read_outputs(response: pb.RunResponse) -> Outputs:
 
 
 def read_model(response: pb.DescribeModelResponse) -> ModelInfo:
-    signatures = {
-        s.name: SignatureInfo(
-            _specs(s.inputs), _specs(s.outputs), s.batching_mode, s.batching_note, s.stateful
-        )
-        for s in response.signatures
-    }
     return ModelInfo(
         response.name,
         response.version,
         response.backend,
-        signatures,
+        {signature.name: _signature(signature) for signature in response.signatures},
         response.default_signature,
         response.max_request_bytes,
         response.revision,
@@ -105,6 +101,21 @@ def read_statuses(response: pb.ListModelsResponse) -> dict[str, ModelStatus]:
         )
         for model in response.models
     }
+
+
+def _signature(s: pb.SignatureDescription) -> SignatureInfo:
+    spec = SessionSpec(
+        _specs(s.inputs),
+        _specs(s.outputs),
+        strict_shapes=not s.loose_shapes,
+        stateful=s.stateful,
+        is_table=s.is_table,
+        examples={tensor.name: from_tensor(tensor).tolist() for tensor in s.examples},
+        class_names={t.name: list(t.class_names) for t in s.outputs if t.class_names},
+    )
+    return SignatureInfo(
+        spec.inputs, spec.outputs, s.batching_mode, s.batching_note, s.stateful, spec
+    )
 
 
 def _specs(tensors: Iterable[pb.TensorDescription]) -> dict[str, TensorSpec]:

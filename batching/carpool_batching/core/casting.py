@@ -1,5 +1,6 @@
 """Casts what people write (lists, float64) to a model's dtype, where no meaning is lost."""
 
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ def cast(name: str, value: Any, dtype: str) -> Array:
     """Returns `value` as an array of `dtype`, or raises `InvalidInput` naming the tensor.
 
     Rounding to a narrower float is allowed. Overflow, a lost fraction and a lost sign are not.
+    Among floats, `None` is NaN.
     """
     try:
         array = np.asarray(value, object if dtype in STRING_DTYPES else None)
@@ -50,7 +52,10 @@ def means_the_same(given: np.dtype[Any], dtype: str) -> bool:
 
 def _numbers_in(name: str, array: Array, dtype: str) -> Array:
     """Numpy makes an object array of integers past 64 bits, and of what is no number at all."""
-    for kind in set(map(type, array.flat)):
+    kinds = set(map(type, array.flat))
+    for kind in kinds - ({NoneType} if NUMPY_DTYPES[dtype].kind in "fV" else set()):
+        if issubclass(kind, str):
+            raise InvalidInput(f"input {name!r} holds text, expected {dtype}")
         if not issubclass(kind, int | float | np.bool | np.integer | np.floating):
             raise InvalidInput(f"input {name!r} holds {kind.__name__}, expected {dtype}")
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -95,6 +96,12 @@ class SessionSpec:
     strict_shapes: bool = field(default=True, kw_only=True)
     stateful: bool = field(default=False, kw_only=True)
     method: str = field(default="", kw_only=True)
+    is_table: bool = field(default=False, kw_only=True)
+    """Whether the inputs are a table's columns: text may have gaps, and other columns may come."""
+    examples: Mapping[str, Sequence[Any]] = field(default_factory=dict, kw_only=True, compare=False)
+    """Rows that it is known to take, as lists by input. Made-up inputs come from them."""
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
+    """By output, where the model itself has them."""
 
     def why_not_batchable(self) -> str | None:
         """Says what keeps requests from being merged; `None` if rows are declared independent."""

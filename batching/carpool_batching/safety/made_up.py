@@ -34,6 +34,8 @@ def made_up_feeds(
 
     Raises `InvalidInput` for an input of unknown rank, or one that would be too large.
     """
+    if spec.examples:
+        return {name: _example(spec, name, rows, seed) for name in spec.examples}
     random = np.random.default_rng(seed)
     return {
         name: made_up_array(tensor.dtype, _shape(spec, name, rows, length), random)
@@ -91,6 +93,13 @@ def made_up_array(dtype: str, shape: Sequence[int], random: np.random.Generator)
         # Attention with a mask of all zeros looks everywhere, even at padding.
         values[..., :1] |= noise.shape[-1] > 1
     return values.astype(NUMPY_DTYPES[dtype]).reshape(shape)
+
+
+def _example(spec: SessionSpec, name: str, rows: int, first: int) -> Array:
+    tensor = spec.inputs[name]
+    values = np.array(spec.examples[name], NUMPY_DTYPES[tensor.dtype])
+    chosen = values.take(range(first, first + rows), axis=0, mode="wrap")
+    return chosen.reshape(_shape(spec, name, rows, None))
 
 
 def _shape(spec: SessionSpec, name: str, rows: int, length: int | None) -> list[int]:

@@ -669,6 +669,9 @@ class SignatureDescription(_message.Message):
     BATCHING_MODE_FIELD_NUMBER: _builtins.int
     BATCHING_NOTE_FIELD_NUMBER: _builtins.int
     STATEFUL_FIELD_NUMBER: _builtins.int
+    LOOSE_SHAPES_FIELD_NUMBER: _builtins.int
+    IS_TABLE_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     batching_mode: _builtins.str
     """`batch`, `map` or `off`."""
@@ -676,10 +679,18 @@ class SignatureDescription(_message.Message):
     """Why, in a sentence for people."""
     stateful: _builtins.bool
     """A run changes what later runs answer, so a request that may have started must not be sent again."""
+    loose_shapes: _builtins.bool
+    """The shapes are only hints, and the model may take others."""
+    is_table: _builtins.bool
+    """The inputs are a table's columns. Among text, the one character U+0000 is a missing value."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorDescription]: ...
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorDescription]: ...
+    @_builtins.property
+    def examples(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
+        """Made-up rows that the model is known to take, if it has any."""
+
     def __init__(
         self,
         *,
@@ -689,10 +700,13 @@ class SignatureDescription(_message.Message):
         batching_mode: _builtins.str = ...,
         batching_note: _builtins.str = ...,
         stateful: _builtins.bool = ...,
+        loose_shapes: _builtins.bool = ...,
+        is_table: _builtins.bool = ...,
+        examples: _abc.Iterable[Global___Tensor] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_mode", b"batching_mode", "batching_note", b"batching_note", "inputs", b"inputs", "name", b"name", "outputs", b"outputs", "stateful", b"stateful"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_mode", b"batching_mode", "batching_note", b"batching_note", "examples", b"examples", "inputs", b"inputs", "is_table", b"is_table", "loose_shapes", b"loose_shapes", "name", b"name", "outputs", b"outputs", "stateful", b"stateful"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -707,6 +721,7 @@ class TensorDescription(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     ANY_RANK_FIELD_NUMBER: _builtins.int
     OPTIONAL_FIELD_NUMBER: _builtins.int
+    CLASS_NAMES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     any_rank: _builtins.bool
@@ -717,6 +732,10 @@ class TensorDescription(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 is a free dimension."""
 
+    @_builtins.property
+    def class_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of an output with a score for each class."""
+
     def __init__(
         self,
         *,
@@ -725,10 +744,11 @@ class TensorDescription(_message.Message):
         shape: _abc.Iterable[_builtins.int] | None = ...,
         any_rank: _builtins.bool = ...,
         optional: _builtins.bool = ...,
+        class_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_rank", b"any_rank", "dtype", b"dtype", "name", b"name", "optional", b"optional", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_rank", b"any_rank", "class_names", b"class_names", "dtype", b"dtype", "name", b"name", "optional", b"optional", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -135,7 +135,7 @@ class TestCast:
             (np.array([np.complex64(1j)], object), "float32", "holds complex64"),
             (np.zeros(1, "i1,i1"), "bfloat16", "holds void16"),
             (["1"], "int32", "holds text"),
-            ([1, None], "float32", "holds NoneType"),
+            ([1, None], "int32", "holds NoneType"),
             ([1], "string", "holds int"),
             ([[1], [1, 2]], "int32", "is ragged"),
         ],

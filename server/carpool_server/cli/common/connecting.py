@@ -95,7 +95,7 @@ def find_target(
         outputs = SessionSpec({}, found.outputs).resolve_fetches(fetches)
     except InvalidInput as error:
         raise UserError(f"--fetch: {error}") from None
-    spec = SessionSpec(found.inputs, {output: found.outputs[output] for output in outputs})
+    spec = replace(found.spec, outputs={output: found.outputs[output] for output in outputs})
     return Target(connection, model, version, name, spec, found.batching_mode, info.version)
 
 

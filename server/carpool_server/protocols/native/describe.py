@@ -1,9 +1,9 @@
 """`ListModels` and `DescribeModel`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from carpool_batching import TensorSpec
-from carpool_protos.tensors import DTYPE_NUMBERS
+from carpool_batching import SessionSpec, TensorSpec, made_up_feeds
+from carpool_protos.tensors import DTYPE_NUMBERS, to_tensor
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_server.protocols.common import wire
 from carpool_server.serving.registry import Registry
@@ -36,16 +36,26 @@ def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -
     for name, signature in version.signatures.items():
         response.signatures.add(
             name=name,
-            inputs=_described(signature.spec.inputs),
-            outputs=_described(signature.spec.outputs),
+            inputs=_described(signature.spec.inputs, {}),
+            outputs=_described(signature.spec.outputs, version.settings.class_names),
             batching_mode=signature.mode,
             batching_note=signature.note,
             stateful=registry.is_stateful(version, name),
+            loose_shapes=not signature.spec.strict_shapes,
+            is_table=signature.spec.is_table,
+            examples=_examples(signature.spec),
         )
     return response.SerializeToString()
 
 
-def _described(tensors: Mapping[str, TensorSpec]) -> list[pb.TensorDescription]:
+def _examples(spec: SessionSpec) -> list[pb.Tensor]:
+    rows = max(map(len, spec.examples.values()), default=0)
+    return [to_tensor(*named) for named in made_up_feeds(spec, rows).items()] if rows else []
+
+
+def _described(
+    tensors: Mapping[str, TensorSpec], class_names: Mapping[str, Sequence[str]]
+) -> list[pb.TensorDescription]:
     return [
         pb.TensorDescription(
             name=name,
@@ -53,6 +63,7 @@ def _described(tensors: Mapping[str, TensorSpec]) -> list[pb.TensorDescription]:
             shape=[-1 if size is None else size for size in spec.shape or ()],
             any_rank=spec.shape is None,
             optional=spec.optional,
+            class_names=class_names.get(name),
         )
         for name, spec in tensors.items()
     ]
