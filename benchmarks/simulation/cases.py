@@ -30,8 +30,9 @@ class Case:
     traffic: Traffic
     seconds: float
 
-    def learned(self, seed: int = 0) -> Tally:
-        return simulate(self.machine, self.traffic, self._options(), self.seconds, seed)
+    def learned(self, seed: int = 0, turn_seconds: float = 0.0) -> Tally:
+        options = self._options()
+        return simulate(self.machine, self.traffic, options, self.seconds, seed, turn_seconds)
 
     def best_fixed(self, seed: int = 0) -> tuple[Tally, BatchingOptions]:
         grid = [

@@ -12,11 +12,12 @@ from functools import cache, partial
 from benchmarks.simulation.machines import Machine
 from benchmarks.simulation.traffic import Traffic
 from carpool_batching import BatchingOptions, BatchingSession, FunctionSession, Instances
+from carpool_batching.core.bundle import Bundle, one_by_one
 from carpool_batching.core.layout import TensorInfo
 from carpool_batching.core.options import DEFAULT_POOL
-from carpool_batching.core.task import Plan, Task
+from carpool_batching.core.task import Plan
 from carpool_batching.policy import Batch
-from carpool_batching.scheduling.backlog import Backlog
+from carpool_batching.scheduling.backlog import Backlog, Dropped
 
 
 @dataclass
@@ -38,10 +39,23 @@ class Tally:
 
 
 def simulate(
-    machine: Machine, traffic: Traffic, options: BatchingOptions, seconds: float, seed: int = 0
+    machine: Machine,
+    traffic: Traffic,
+    options: BatchingOptions,
+    seconds: float,
+    seed: int = 0,
+    turn_seconds: float = 0.0,
 ) -> Tally:
-    """Counts from a cold start. A seed gives every policy the same independent arrivals."""
-    return _Simulation(machine, traffic, options, seconds, seed).run()
+    """Counts from a cold start. A seed gives every policy the same independent arrivals.
+
+    Requests that arrive within `turn_seconds` of each other are bundled.
+    """
+    return _Simulation(machine, traffic, options, seconds, seed, turn_seconds).run()
+
+
+class _Members(Bundle):
+    def hand_over(self, count: int, head: Bundle) -> None:
+        """Simulated callers are all alike."""
 
 
 class _Simulation:
@@ -52,7 +66,10 @@ class _Simulation:
         options: BatchingOptions,
         seconds: float,
         seed: int,
+        turn_seconds: float,
     ) -> None:
+        self._turn_seconds = turn_seconds
+        self._turn: dict[Plan, list[float]] = {}
         self._machine, self._traffic = machine, traffic
         self._callers, self._noise = random.Random(seed), random.Random(seed + 1)
         self._backlog = Backlog(Instances(machine.instances))
@@ -86,21 +103,34 @@ class _Simulation:
 
     def _arrive(self) -> None:
         plan = self._plan(self._traffic.length(self._callers))
-        task = Task(plan, (), self._now + self._traffic.deadline)
-        if refusal := self._backlog.refusal(task, self._now):
-            self._tally.drops[refusal] += 1
-            self._answered()
-        else:
-            self._backlog.add(task, self._now)
+        is_first = not self._turn
+        self._turn.setdefault(plan, []).append(self._now + self._traffic.deadline)
+        if not self._turn_seconds:
+            self._end_turn()
+        elif is_first:
+            self._at(self._turn_seconds, self._end_turn)
+
+    def _end_turn(self) -> None:
+        """The requests of one length that came in one turn are a bundle."""
+        turn, self._turn = self._turn, {}
+        for plan, deadlines in turn.items():
+            refused = []
+            bundle = _Members(plan, (), len(deadlines), deadlines)
+            self._backlog.add_members(bundle, self._now, refused)
+            self._drop(refused)
+
+    def _drop(self, dropped: Dropped) -> None:
+        for task, reason in dropped:
+            self._tally.drops[reason] += task.count
+            for _ in range(task.count):
+                self._answered()
 
     def _dispatch(self) -> None:
         self._next_look = math.inf
         while self._backlog.queues and self._backlog.instances.any_free:
             dropped = []
             taken = self._backlog.take(DEFAULT_POOL, self._now, dropped)
-            for _, reason in dropped:
-                self._tally.drops[reason] += 1
-                self._answered()
+            self._drop(dropped)
             if not isinstance(taken, Batch):
                 self._next_look = taken
                 return
@@ -113,7 +143,7 @@ class _Simulation:
 
     def _finish(self, batch: Batch, seconds: float) -> None:
         self._backlog.finish(batch, seconds, self._now)
-        for task in batch.tasks:
+        for task in one_by_one(batch.tasks):
             if self._now <= task.deadline:
                 self._tally.latencies.append(self._now - task.arrived)
             else:

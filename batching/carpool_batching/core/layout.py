@@ -75,6 +75,17 @@ def make_layout(tensors: Iterable[TensorInfo]) -> Layout:
     return layout
 
 
+def with_rows(layout: Layout, rows: int) -> Layout:
+    return tuple([TensorInfo(name, dtype, (rows, *shape[1:])) for name, dtype, shape in layout])
+
+
+def rows_of(buffer: Buffer, rows: int, start: int, stop: int) -> Buffer:
+    """Part of a buffer that holds `rows`, without a copy."""
+    stride = len(buffer) // rows
+    whole = memoryview(buffer) if isinstance(buffer, bytes) else buffer
+    return whole[start * stride : stop * stride]
+
+
 def buffer_of(array: Array) -> Buffer:
     """Returns the buffer of an array; it shares the array's memory if that is contiguous."""
     flat = array.ravel()

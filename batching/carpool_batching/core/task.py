@@ -6,17 +6,19 @@ Only the owner completes it, which is why it completes exactly once without a lo
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from carpool_batching.core.cancellation import CancellationToken
 from carpool_batching.core.errors import SessionError
-from carpool_batching.core.layout import Buffer, Layout
+from carpool_batching.core.layout import Buffer, Layout, with_rows
 from carpool_batching.core.options import BatchingOptions
 from carpool_batching.core.padding import Padding
 from carpool_batching.core.result import Result
 
 Outcome: TypeAlias = Result | SessionError
+
+_MOST_REPEATS_KEPT = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -48,6 +50,19 @@ class Plan:
     """The size of all but the strings, whose size is not in the layout."""
     strings: tuple[int, ...] = ()
     """Where in the layout the tensors of strings are."""
+    _repeats: dict[int, "Plan"] = field(default_factory=dict, init=False, repr=False)
+
+    def repeated(self, count: int) -> "Plan":
+        """The plan of this many such requests, end to end."""
+        if count == 1:
+            return self
+        if (plan := self._repeats.get(count)) is None:
+            if len(self._repeats) >= _MOST_REPEATS_KEPT:
+                self._repeats.clear()
+            rows, nbytes = count * self.rows, count * self.nbytes
+            plan = replace(self, layout=with_rows(self.layout, rows), rows=rows, nbytes=nbytes)
+            self._repeats[count] = plan
+        return plan
 
 
 class Holder(Protocol):
@@ -55,11 +70,17 @@ class Holder(Protocol):
 
     def withdraw(self, task: "Task") -> None: ...
 
+    def unbundle(self, task: "Task") -> Sequence["Task"]:
+        """If it is still waiting, puts a task for each of its callers in its place."""
+
 
 class Task(CancellationToken):
     """One request. Subclasses say what becomes of its outcome."""
 
     __slots__ = ("arrived", "buffers", "deadline", "holder", "nbytes", "plan", "priority", "rows")
+
+    count = 1
+    """How many callers it stands for. A `Bundle` may have several."""
 
     def __init__(
         self, plan: Plan, buffers: Sequence[Buffer], deadline: float = math.inf, priority: int = 0
@@ -79,6 +100,11 @@ class Task(CancellationToken):
     def complete(self, outcome: Outcome) -> None:
         """Called once, on any thread, with no lock held. It must not block."""
         raise NotImplementedError
+
+    @property
+    def last_deadline(self) -> float:
+        """Of its callers. `deadline` is the first."""
+        return self.deadline
 
     def replan(self, plan: Plan) -> None:
         """For its owner, while it is in no queue. The plan must be for the same buffers."""

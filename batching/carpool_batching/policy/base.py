@@ -18,7 +18,7 @@ from carpool_batching.core.task import Task
 class Batch:
     """Tasks that have left their queue to run together."""
 
-    tasks: Sequence[Task]
+    tasks: list[Task]
     rows: int
     reason: CloseReason
     started: float
@@ -68,6 +68,8 @@ class Run(NamedTuple):
     tasks: Sequence[Task]
     reason: CloseReason
     expected_seconds: float = 0.0
+    most_rows: int = 0
+    """If the last task is a bundle, its members past this many rows in all go on waiting."""
 
 
 class Wait(NamedTuple):
@@ -82,7 +84,11 @@ class Shed(NamedTuple):
     tasks: Sequence[Task]
 
 
-Decision: TypeAlias = Run | Wait | Shed
+class Unbundle(NamedTuple):
+    """Give each caller in the queue a task of its own, and ask again."""
+
+
+Decision: TypeAlias = Run | Wait | Shed | Unbundle
 
 
 class Policy(ABC):
@@ -101,10 +107,18 @@ class Policy(ABC):
 
 
 def first_rows(tasks: Sequence[Task], limit: int) -> Sequence[Task]:
-    """The longest start of `tasks` within `limit` rows, and never less than one task."""
+    """The longest start of `tasks` within `limit` rows, and never less than one task.
+
+    It ends with a bundle that is past the limit if some of its members are within it.
+    """
     rows = 0
     for count, task in enumerate(tasks):
+        if rows + task.rows > limit:
+            return tasks[: count + (rows + rows_each(task) <= limit) or 1]
         rows += task.rows
-        if rows > limit:
-            return tasks[: count or 1]
     return tasks[:]
+
+
+def rows_each(task: Task) -> int:
+    """The rows of one of its callers."""
+    return task.rows // task.count

@@ -10,7 +10,7 @@ from functools import partial
 
 from carpool_batching.core.result import CloseReason
 from carpool_batching.core.task import Task
-from carpool_batching.policy.base import Load, Run, Shed, Waiting
+from carpool_batching.policy.base import Decision, Load, Run, Shed, Unbundle, Waiting
 from carpool_batching.policy.cost import CostModel
 from carpool_batching.policy.sizing import Sizer
 
@@ -55,7 +55,7 @@ class DeadlineKeeper:
         self._note_overload()
         return False
 
-    def fit(self, run: Run, waiting: Waiting, load: Load, now: float) -> Run | Shed:
+    def fit(self, run: Run, waiting: Waiting, load: Load, now: float) -> Decision:
         """Returns `run` if it meets its deadlines; else a smaller run, or tasks to give up."""
         ends = now + _RUN_MARGIN * run.expected_seconds
         if ends <= waiting.earliest_deadline:
@@ -63,6 +63,8 @@ class DeadlineKeeper:
         tight = [task for task in run.tasks if task.deadline < ends]
         if not tight:
             return run
+        if any(task.count > 1 for task in waiting.tasks):
+            return Unbundle()
         had_to_wait = [task for task in tight if task.arrived < load.instances.free_since]
         estimate = self._costs.estimate
         lost = [t for t in had_to_wait if t.deadline < now + estimate(t.rows, t.plan.width)]

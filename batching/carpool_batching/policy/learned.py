@@ -15,6 +15,7 @@ from carpool_batching.policy.base import (
     Wait,
     Waiting,
     first_rows,
+    rows_each,
 )
 from carpool_batching.policy.cost import CostModel
 from carpool_batching.policy.deadlines import DeadlineKeeper
@@ -50,11 +51,11 @@ class LearnedPolicy(Policy):
 
     def decide(self, waiting: Waiting, load: Load, now: float) -> Decision:
         first = waiting.tasks[0]
-        rows, width = first.rows, first.plan.width
-        alone = len(waiting.tasks) == 1 and self._demand.peak_rows <= rows
+        rows, width = rows_each(first), first.plan.width
+        alone = waiting.rows == rows and self._demand.peak_rows <= rows
         if alone or rows >= waiting.max_rows:
             reason = CloseReason.FULL if rows >= waiting.max_rows else CloseReason.IDLE
-            run = Run([first], reason, self.costs.estimate(rows, width))
+            run = Run([first], reason, self.costs.estimate(rows, width), rows)
             return self._deadlines.fit(run, waiting, load, now)
 
         if (
@@ -87,7 +88,7 @@ class LearnedPolicy(Policy):
         if seconds is None:
             return
         seconds += _DISPATCH_SECONDS
-        lone = len(batch.tasks) == 1 and self._demand.peak_rows == batch.rows
+        lone = rows_each(batch.tasks[0]) == batch.rows and self._demand.peak_rows == batch.rows
         if lone and 1 / _AS_EXPECTED < batch.expected_seconds / seconds < _AS_EXPECTED:
             self._lone_runs += 1
             if self._lone_runs % _LONE_RUNS_PER_SAMPLE:
@@ -104,11 +105,12 @@ class LearnedPolicy(Policy):
         size, why_fewer = limit, CloseReason.BEST_RATE
         if self._grouper and any(task.plan.width != width for task in tasks):
             tasks, probe, ample = self._grouper.choose(tasks, limit)
-            size, width = _rows_and_width(tasks)
+            rows, width = _rows_and_width(tasks)
+            size = rows_each(first) if probe else min(rows, limit)
             if size < limit:
                 why_fewer = CloseReason.LENGTH
         if ample:
-            size, probe = self._sizer.choose(size, first.rows, width)
+            size, probe = self._sizer.choose(size, rows_each(first), width)
             tasks = first_rows(tasks, size)
         if probe:
             reason = CloseReason.PROBE
@@ -116,7 +118,8 @@ class LearnedPolicy(Policy):
             reason = CloseReason.FULL
         elif size < waiting.rows:
             reason = why_fewer
-        return Run(tasks, reason, self.costs.estimate(*_rows_and_width(tasks)))
+        rows, width = _rows_and_width(tasks)
+        return Run(tasks, reason, self.costs.estimate(min(rows, size), width), size)
 
 
 def _rows_and_width(tasks: Sequence[Task]) -> tuple[int, int]:

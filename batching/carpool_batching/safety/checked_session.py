@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import Code, SessionClosed, SessionError
 from carpool_batching.core.layout import Buffer, Layout, flatten, unflatten
 from carpool_batching.core.options import BatchingOptions
@@ -105,6 +106,11 @@ class CheckedSession(BatchingSession):
         if not self.merging and (alone := task.plan.alone):
             task.replan(alone)
         super().enqueue(task)
+
+    def enqueue_bundle(self, bundle: Bundle) -> None:
+        if not self.merging and (alone := bundle.member_plan.alone):
+            bundle.replan(alone)
+        super().enqueue_bundle(bundle)
 
     def close(self) -> None:
         self._until_closed.closed = True

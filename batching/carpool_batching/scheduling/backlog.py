@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from carpool_batching.core.bundle import Bundle, one_by_one
 from carpool_batching.core.observer import Drop
 from carpool_batching.core.options import BatchingOptions
 from carpool_batching.core.result import CloseReason
@@ -22,6 +23,8 @@ from carpool_batching.policy import (
     Load,
     Policy,
     Run,
+    Shed,
+    Unbundle,
     Wait,
     Waiting,
     first_rows,
@@ -71,7 +74,7 @@ class Backlog:
         if state is None:
             return Drop.QUEUE_FULL
         load = state.load
-        if (load.queued_rows or state.held_tasks) and (
+        if (load.queued_rows or state.held_tasks or task.count > 1) and (
             load.queued_rows + task.rows > plan.options.max_queued_rows
             or load.queued_bytes + task.nbytes > plan.options.max_queued_bytes
         ):
@@ -83,6 +86,25 @@ class Backlog:
         queue = self.queues.get(plan.key)
         ahead = load.queued_elements - (queue.elements_behind(task) if queue else 0)
         return None if state.policy.admit(task, ahead, load, now) else Drop.REFUSED
+
+    def add_members(self, bundle: Bundle, now: float, refused: Dropped) -> None:
+        """Queues those that would have been let in one by one, and adds the rest to `refused`."""
+        reason = self.refusal(bundle, now)
+        if reason is None:
+            self.add(bundle, now)
+        elif bundle.count == 1 or self._refuses_all(bundle, reason, now):
+            refused.append((bundle, reason))
+        else:
+            self.add_members(bundle.cut(bundle.count // 2), now, refused)
+            self.add_members(bundle, now, refused)
+
+    def unbundle(self, task: Task) -> Sequence[Task]:
+        queue = self.queues.get(task.plan.key)
+        if queue is None or task not in queue.tasks:
+            return ()
+        place = queue.tasks.index(task)
+        queue.tasks[place : place + 1] = members = one_by_one([task])
+        return members
 
     def add(self, task: Task, now: float) -> None:
         """Queues a task that was not refused, or a piece of one that is held."""
@@ -141,7 +163,10 @@ class Backlog:
                 if isinstance(decision, Wait):
                     next_look = min(next_look, max(now, decision.until), queue.earliest_deadline)
                     break
-                self._drop(queue, decision.tasks, Drop.HOPELESS, dropped)
+                if isinstance(decision, Unbundle):
+                    queue.unbundle()
+                else:
+                    self._drop(queue, decision.tasks, Drop.HOPELESS, dropped)
         return next_look
 
     def finish(self, batch: Batch, seconds: float | None, now: float) -> None:
@@ -156,6 +181,12 @@ class Backlog:
         finally:
             state.load.running_rows -= batch.rows
 
+    def _refuses_all(self, bundle: Bundle, reason: Drop, now: float) -> bool:
+        """Whether the member with the most time is refused alike, which spares asking for each."""
+        last = Task(bundle.member_plan, (), bundle.last_deadline, bundle.priority)
+        is_alike = reason is not Drop.EXPIRED or last.deadline <= now
+        return is_alike and self.refusal(last, now) is reason
+
     def _decide(self, queue: TaskQueue, by_age: bool, now: float) -> Decision:
         tasks = queue.oldest_first() if by_age else queue.tasks
         plan = tasks[0].plan
@@ -163,12 +194,12 @@ class Backlog:
             return Run(first_rows(tasks, plan.max_rows), CloseReason.DRAIN)
         waiting = Waiting(tasks, queue.rows, plan.max_rows, queue.earliest_deadline)
         decision = self.signatures[plan.signature].policy.decide(waiting, queue.load, now)
-        if not isinstance(decision, Wait) and not decision.tasks:
+        if isinstance(decision, Run | Shed) and not decision.tasks:
             raise ValueError(f"the policy decided {decision}, which has no tasks")
         if isinstance(decision, Run) and queue.rows > plan.max_rows:
             fitting = first_rows(decision.tasks, plan.max_rows)
             if len(fitting) < len(decision.tasks):
-                return Run(fitting, CloseReason.FULL, decision.expected_seconds)
+                return decision._replace(tasks=fitting, reason=CloseReason.FULL)
         return decision
 
     def _start(self, queue: TaskQueue, run: Run, now: float) -> Batch:
@@ -180,6 +211,12 @@ class Backlog:
             # Here the size of one row does not tell the size of the batch.
             while len(tasks) > 1 and padded_bytes(tasks) > plan.options.max_batch_bytes:
                 tasks, reason = tasks[: len(tasks) * 3 // 4], CloseReason.FULL
+        if isinstance(last := tasks[-1], Bundle) and last.count > 1:
+            most_rows = min(run.most_rows or plan.max_rows, plan.max_rows)
+            excess = sum([task.rows for task in tasks]) - most_rows
+            if excess > 0:
+                staying = math.ceil(excess / last.member_plan.rows)
+                tasks[-1] = queue.cut(last, max(1, last.count - staying))
         batch = Batch(tasks, self._remove(queue, tasks), reason, now, run.expected_seconds)
         queue.load.running_rows += batch.rows
         self.instances.running.append(batch)

@@ -2,7 +2,7 @@
 
 It is the `Schedulable` of a session, and keeps its backlog behind the scheduler's lock.
 
-`_unfinished` counts the tasks that were accepted and whose callbacks have not yet returned, so
+`_unfinished` counts the callers that were accepted and whose callbacks have not yet returned, so
 that `close` returns only when every caller has been answered.
 """
 
@@ -11,6 +11,7 @@ import math
 import threading
 from collections.abc import Iterable, Sequence
 
+from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import SessionClosed
 from carpool_batching.core.observer import Drop, Observer
 from carpool_batching.core.options import PoolOptions
@@ -51,6 +52,28 @@ class Dispatcher:
                 self._queue(task, now)
                 return
         raise self._refuse(refusal)
+
+    def add_bundle(self, bundle: Bundle) -> None:
+        """Like `add`, but members are told of their refusal. It raises only `SessionClosed`."""
+        refused: Dropped = []
+        with self._lock:
+            if self._backlog.draining:
+                raise SessionClosed
+            bundle.holder, count, pool = self, bundle.count, bundle.plan.pool
+            self._backlog.add_members(bundle, self._scheduler.clock(), refused)
+            if accepted := count - sum([task.count for task, _ in refused]):
+                self._unfinished += accepted
+                self._scheduler.expect(self, pool)
+        for members, reason in refused:
+            assert isinstance(members, Bundle)
+            members.holder = None
+            for _ in range(members.count):
+                self._observer.on_drop(reason)
+            members.refuse(reason.error())
+
+    def unbundle(self, task: Task) -> Sequence[Task]:
+        with self._lock:
+            return self._backlog.unbundle(task)
 
     def hold(self, task: Task) -> None:
         """Accepts a task that will be queued in pieces, or raises why not."""
@@ -109,13 +132,14 @@ class Dispatcher:
 
     def fail(self, dropped: Dropped) -> None:
         for task, reason in dropped:
-            if task.counts_as_dropped():
+            for _ in range(task.count if task.counts_as_dropped() else 0):
                 self._observer.on_drop(reason)
         self.deliver([(task, reason.error()) for task, reason in dropped])
 
     def deliver(self, outcomes: Sequence[tuple[Task, Outcome]]) -> None:
         thread = threading.get_ident()
         self._delivering.append(thread)
+        callers = sum([task.count for task, _ in outcomes])
         remaining = iter(outcomes)
         if len(outcomes) > 1:
             try:
@@ -126,7 +150,7 @@ class Dispatcher:
         _complete(remaining)
         self._delivering.remove(thread)
         with self._lock:
-            self._unfinished -= len(outcomes)
+            self._unfinished -= callers
             if self._backlog.draining and not self._unfinished:
                 self._all_finished.notify_all()
 

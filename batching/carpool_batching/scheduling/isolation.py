@@ -11,6 +11,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from carpool_batching.core.bundle import one_by_one
 from carpool_batching.core.errors import Code, SessionError
 from carpool_batching.core.task import Outcome, Task
 
@@ -29,15 +30,25 @@ class Isolator:
         # Pool threads update this without a lock. It only picks between two correct ways to go.
         self._failures_in_a_row = 0
 
-    def run(self, tasks: Sequence[Task], attempt: Attempt) -> tuple[Outcomes, bool]:
-        """Returns every task's outcome, and whether one successful run gave them all."""
-        explicable = len(tasks).bit_length() + 2
+    def run(self, tasks: list[Task], attempt: Attempt) -> tuple[Outcomes, bool]:
+        """Returns every caller's outcome, and whether one successful run gave them all.
+
+        Otherwise the bundles in `tasks` have been replaced there by their members.
+        """
+
+        def apart(group: Sequence[Task]) -> Sequence[Task]:
+            if group is tasks:
+                tasks[:] = one_by_one(tasks)
+            return group[:]
+
+        explicable = sum([task.count for task in tasks]).bit_length() + 2
         outcomes: Outcomes = []
-        groups = [(tasks, 0)]
+        groups: list[tuple[Sequence[Task], int]] = [(tasks, 0)]
         while groups:
             group, reruns = groups.pop()
-            if len(group) > 1 and self._failures_in_a_row > explicable:
-                groups += [(group[1:], reruns), (group[:1], reruns)]
+            if self._failures_in_a_row > explicable and (len(group) > 1 or group[0].count > 1):
+                first, *others = apart(group)
+                groups += [(others, reruns), ([first], reruns)]
                 continue
             if group is not tasks and not (group := self._still_wanted(group, outcomes)):
                 continue
@@ -49,6 +60,7 @@ class Isolator:
                 outcomes += tried
                 continue
             self._failures_in_a_row += 1
+            group = apart(group)
             if len(group) == 1:
                 outcomes.append((group[0], tried))
             elif group[0].plan.options.rerun_failed:

@@ -9,7 +9,7 @@ import numpy as np
 
 from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
 from carpool_batching.core.errors import Code, SessionError
-from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, unflatten
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, unflatten, with_rows
 from carpool_batching.core.padding import Padding, longest
 from carpool_batching.core.task import Task
 
@@ -22,10 +22,6 @@ def join(tensor: TensorInfo, buffers: Sequence[Buffer]) -> Buffer:
     if tensor.dtype in STRING_DTYPES:
         return np.concatenate(buffers)
     return memoryview(bytearray().join(buffers))
-
-
-def with_rows(layout: Layout, rows: int) -> Layout:
-    return tuple([TensorInfo(name, dtype, (rows, *shape[1:])) for name, dtype, shape in layout])
 
 
 def feeds_of(task: Task, copy: bool) -> dict[str, Array]:

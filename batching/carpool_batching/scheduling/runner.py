@@ -81,7 +81,10 @@ class Runner:
             return error
         outcomes: Outcomes = []
         for task, (layout, buffers) in zip(tasks, parts, strict=True):
-            waited, share = batch.started - task.arrived, task.rows * task.plan.width / elements
+            waited, share = (
+                batch.started - task.arrived,
+                task.rows * task.plan.width / (elements * task.count),
+            )
             metadata = RunMetadata(
                 waited, seconds, seconds * share, rows, padding_rows, reruns, reason
             )
@@ -113,15 +116,15 @@ class Runner:
     def _call(self, feeds: Tensors, tasks: Sequence[Task], pool: PoolOptions) -> merging.Part:
         plan, deadline, priority = tasks[0].plan, tasks[0].deadline, tasks[0].priority
         for task in tasks:
-            if task.deadline > deadline:
-                deadline = task.deadline
+            if task.last_deadline > deadline:
+                deadline = task.last_deadline
             if task.priority > priority:
                 priority = task.priority
         options = RunOptions(
             deadline=deadline if deadline < math.inf else None,
             priority=priority,
             # One caller's cancellation must never stop a run that others are in.
-            cancellation=tasks[0] if len(tasks) == 1 else None,
+            cancellation=tasks[0] if len(tasks) == 1 == tasks[0].count else None,
             pool=plan.pool,
             parameters=plan.parameters,
             intra_op_threads=pool.intra_op_threads,

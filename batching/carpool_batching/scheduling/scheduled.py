@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 
 import numpy.typing as npt
 
+from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.cancellation import CancellationToken
 from carpool_batching.core.errors import Code, SessionError, as_outcome
 from carpool_batching.core.layout import Layout, flatten
@@ -40,6 +41,17 @@ class ScheduledSession(Session):
     @abstractmethod
     def enqueue(self, task: Task) -> None:
         """Either raises `SessionError`, or completes the task exactly once. It never blocks."""
+
+    def enqueue_bundle(self, bundle: Bundle) -> None:
+        """`enqueue` for many callers, each of whom is completed, even if it is refused.
+
+        Only a session that merges requests gains by it. Any other takes them one by one.
+        """
+        for member in bundle.apart():
+            try:
+                self.enqueue(member)
+            except SessionError as error:
+                member.refuse(as_outcome(error))
 
     @abstractmethod
     def abort(self) -> None:

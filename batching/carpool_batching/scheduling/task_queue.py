@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from carpool_batching.core.bundle import Bundle, one_by_one
 from carpool_batching.core.task import Task
 from carpool_batching.policy import Load
 
@@ -56,8 +57,20 @@ class TaskQueue:
         self.load.queued_elements -= elements
         return rows
 
+    def cut(self, bundle: Bundle, count: int) -> Bundle:
+        """Makes a task of the bundle's first members, in the place just before the rest."""
+        place = self.tasks.index(bundle)
+        self.tasks.insert(place, head := bundle.cut(count))
+        return head
+
+    def unbundle(self) -> None:
+        self.tasks = one_by_one(self.tasks)
+
     def expired(self, now: float) -> list[Task]:
         """The tasks whose deadline has passed, which the caller must remove."""
+        for task in [task for task in self.tasks if task.deadline <= now < task.last_deadline]:
+            assert isinstance(task, Bundle)
+            self.cut(task, task.count_expired(now))
         deadlines = (task.deadline for task in self.tasks if task.deadline > now)
         self.earliest_deadline = min(deadlines, default=math.inf)
         return [task for task in self.tasks if task.deadline <= now]

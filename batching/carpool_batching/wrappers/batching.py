@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 import numpy.typing as npt
 
-from carpool_batching.core.errors import Code, SessionError
-from carpool_batching.core.layout import Buffer, Layout
+from carpool_batching.core.bundle import Bundle
+from carpool_batching.core.errors import Code, SessionClosed, SessionError, as_outcome
+from carpool_batching.core.layout import Buffer, Layout, rows_of, with_rows
 from carpool_batching.core.observer import Observer
 from carpool_batching.core.options import DEFAULT_POOL, BatchingOptions, Signature
 from carpool_batching.core.padding import Padding
@@ -18,9 +19,8 @@ from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session
 from carpool_batching.core.task import Plan, Task
 from carpool_batching.policy import Instances
 from carpool_batching.scheduling.dispatcher import Dispatcher
-from carpool_batching.scheduling.merging import with_rows
 from carpool_batching.scheduling.scheduler import Scheduler
-from carpool_batching.wrappers.fan_out import FanOut, check_agreement, rows_of
+from carpool_batching.wrappers.fan_out import FanOut, check_agreement
 from carpool_batching.wrappers.queued import (
     DEFAULT_BATCHING,
     QueuedSession,
@@ -128,6 +128,16 @@ class BatchingSession(QueuedSession):
             _Split(task, piece_rows, self._dispatcher, self.scheduler).start(
                 2 * self._instances.limit
             )
+
+    def enqueue_bundle(self, bundle: Bundle) -> None:
+        plan = bundle.member_plan
+        if plan.merges and 0 < plan.rows <= plan.max_rows and not bundle.cancelled:
+            try:
+                self._dispatcher.add_bundle(bundle)
+            except SessionClosed as error:
+                bundle.refuse(as_outcome(error))
+        else:
+            super().enqueue_bundle(bundle)
 
     def run(
         self,

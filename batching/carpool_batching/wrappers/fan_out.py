@@ -146,13 +146,6 @@ def _told(error: SessionError | MemoryError) -> SessionError:
     return as_outcome(error)
 
 
-def rows_of(buffer: Buffer, rows: int, start: int, stop: int) -> Buffer:
-    """Part of a buffer that holds `rows`, without a copy."""
-    stride = len(buffer) // rows
-    whole = memoryview(buffer) if isinstance(buffer, bytes) else buffer
-    return whole[start * stride : stop * stride]
-
-
 def check_agreement(layouts: Sequence[Layout], piece_name: str) -> None:
     for index, layout in enumerate(layouts):
         if layout != layouts[0]:

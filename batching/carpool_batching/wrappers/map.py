@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from carpool_batching.core.errors import Code, InvalidInput, SessionError
-from carpool_batching.core.layout import Buffer, Layout, TensorInfo
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo, rows_of
 from carpool_batching.core.observer import Observer
 from carpool_batching.core.options import DEFAULT_POOL, BatchingOptions
 from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session
@@ -13,7 +13,7 @@ from carpool_batching.core.task import Plan, Task
 from carpool_batching.policy import Instances
 from carpool_batching.scheduling.dispatcher import Dispatcher
 from carpool_batching.scheduling.scheduler import Scheduler
-from carpool_batching.wrappers.fan_out import FanOut, check_agreement, rows_of
+from carpool_batching.wrappers.fan_out import FanOut, check_agreement
 from carpool_batching.wrappers.queued import (
     DEFAULT_BATCHING,
     QueuedSession,

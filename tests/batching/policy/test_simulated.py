@@ -34,6 +34,16 @@ def test_under_threefold_overload_the_model_works_for_callers_who_get_their_answ
     assert tally.drops[Drop.REFUSED] > 0.9 * tally.drops.total()
 
 
+@pytest.mark.parametrize(
+    "name", ["mlp: 64 callers, 0.3 ms away", "mlp: steady 300%", "gpu: 64 callers, mixed lengths"]
+)
+def test_bundles_leave_the_choice_to_the_policy(name):
+    case = replace(CASES[name], seconds=CASES[name].seconds / 2)
+    bundled = case.learned(turn_seconds=200e-6)
+    assert bundled.rate >= 0.93 * case.learned().rate
+    assert bundled.late < 0.03 * len(bundled.latencies)
+
+
 def test_a_lone_caller_never_waits():
     batches = replace(CASES["gpu: 1 caller"], seconds=2).learned().batches
     assert len(batches) > 300
