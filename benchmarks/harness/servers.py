@@ -77,6 +77,7 @@ def carpool(
     models: Mapping[str, Mapping[str, object]],
     cores: list[int] = machine.SERVER_CORE,
     server_settings: str = "",
+    paths: Sequence[Path] = (),
 ) -> AbstractContextManager[Server]:
     """`carpool serve`, from when it has loaded. Each model has a `path` and any dotted settings."""
     lines = [server_settings]
@@ -85,7 +86,7 @@ def carpool(
         lines += (f"{key} = {json.dumps(value, default=str)}" for key, value in settings.items())
     config = machine.new_folder() / "server.toml"
     config.write_text("\n".join(lines))
-    command = [sys.executable, "-m", "carpool_server", "serve", f"--config={config}"]
+    command = [sys.executable, "-m", "carpool_server", "serve", *paths, f"--config={config}"]
     return launch([*command, f"--host={HOST}", "--port=0", "--http-port=0"], _printed, cores)
 
 

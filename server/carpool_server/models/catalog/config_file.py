@@ -25,7 +25,10 @@ class ConfigFile:
             return None
         if self._fingerprint is not None:
             writers.pause()
-        settings = self._read()
+        try:
+            settings: ServerSettings | str = read_server_settings(self._path)
+        except SettingsError as error:
+            settings = str(error)
         if fingerprint(files) != seen:
             return None
         self._fingerprint = seen
@@ -36,9 +39,3 @@ class ConfigFile:
         if fixed := [k for k, value in settings if k != "models" and value != getattr(last, k)]:
             logger.warning("%s: a change to %s needs a restart", self._path, ", ".join(fixed))
         return settings
-
-    def _read(self) -> ServerSettings | str:
-        try:
-            return read_server_settings(self._path)
-        except SettingsError as error:
-            return str(error)

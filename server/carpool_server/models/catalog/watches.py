@@ -89,8 +89,8 @@ class RemoteWatch:
 
     def fetch(self, model: str, versions: Set[int]) -> None:
         """Has these downloaded too, besides those that the policy picks first."""
-        asked_before, self._asked_for[model] = self._asked_for.get(model), versions
-        if versions != asked_before:
+        if not versions <= (asked := self._asked_for.get(model, frozenset())):
+            self._asked_for[model] = asked | versions
             self.request_refresh()
 
     def scan(self) -> Scan:

@@ -75,8 +75,11 @@ class Scanner:
 def look_again(version: FoundVersion) -> FoundVersion:
     """A version that a scan found, with the fingerprint that it has now. Any thread may ask."""
     tree = LocalTree()
-    needs = Needs(tree, lambda file: references(Path(file)), MAX_WATCHED_ENTRIES)
-    return _stamped(version, tree, needs)
+    return _stamped(version, tree, local_needs(tree))
+
+
+def local_needs(tree: LocalTree) -> Needs:
+    return Needs(tree, lambda file: references(Path(file)), MAX_WATCHED_ENTRIES)
 
 
 def _stamped(version: FoundVersion, tree: LocalTree, needs: Needs) -> FoundVersion:

@@ -84,9 +84,6 @@ class Blueprint:
             return session
         return ReshapingSession(session, spec, self.settings)
 
-    def queue(self, session: Session, **queueing: Any) -> QueuedSession:
-        return self._queue(session, self.mode, self.options, **queueing)
-
     def checked_queue(self, session: Session, verdict: Verdict, **queueing: Any) -> CheckedSession:
         return CheckedSession(
             self.adapt(session, "batch"),
@@ -100,16 +97,16 @@ class Blueprint:
 
     def trial_queue(self, session: Session, mode: Mode) -> QueuedSession:
         """For `run_together`. It needs no closing."""
-        return self._queue(session, mode, trial_options(self.options), scheduler=trial_scheduler())
+        trial = replace(self, mode=mode, options=trial_options(self.options))
+        return trial.queue(session, scheduler=trial_scheduler())
 
     @property
     def _is_on_cpu(self) -> bool:
         return self.settings.execution.devices == ("cpu",)
 
-    def _queue(
-        self, session: Session, mode: Mode, options: BatchingOptions, **queueing: Any
-    ) -> QueuedSession:
-        session, batching = self.adapt(session, mode), self.settings.batching
+    def queue(self, session: Session, **queueing: Any) -> QueuedSession:
+        mode, options, batching = self.mode, self.options, self.settings.batching
+        session = self.adapt(session, mode)
         if mode == "map":
             return MapSession(
                 session,

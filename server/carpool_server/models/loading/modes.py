@@ -45,10 +45,8 @@ def mode_for(blueprint: Blueprint, verdict: Verdict) -> Blueprint:
     if verdict.unsafe:
         mend = "Mend [batching.pad] and [batching.trim], or to"
         advice = mend if verdict.finding is Finding.BAD_PADDING else "To"
-        note = f"Requests are not merged, because {reason}."
-        return blueprint.in_mode(
-            "off", f"{note} {advice} merge them anyway, {_MERGE_ANYWAY}.", verdict
-        )
+        note = f"Requests are not merged, because {reason}. {advice} merge them anyway"
+        return blueprint.in_mode("off", f"{note}, {_MERGE_ANYWAY}.", verdict)
     if verdict.finding is not Finding.UNVERIFIED:
         return blueprint.in_mode("batch", f"Requests are merged: {reason}.", verdict)
     if blueprint.is_trusted:

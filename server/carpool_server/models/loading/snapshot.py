@@ -17,9 +17,8 @@ from carpool_server.backends import LoadError
 from carpool_server.backends.files import ModelFiles, Stamp, stamp
 from carpool_server.backends.options import Frozen
 from carpool_server.models.discovery.found import FoundVersion
-from carpool_server.models.discovery.needs import Needs
 from carpool_server.models.discovery.references import references
-from carpool_server.models.discovery.scanner import MAX_WATCHED_ENTRIES
+from carpool_server.models.discovery.scanner import MAX_WATCHED_ENTRIES, local_needs
 from carpool_server.models.discovery.tree import LocalTree
 from carpool_server.models.loading.scratch import Scratch
 
@@ -37,10 +36,9 @@ class Snapshot:
         # The file itself may be a link into a cache, where it has no siblings.
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
         began = time.time_ns()
-        needs = Needs(LocalTree(), lambda file: references(Path(file)), MAX_WATCHED_ENTRIES)
         version = FoundVersion(path if path.is_dir() else path.parent, owns_folder=owns_folder)
         try:
-            needed = {Path(file) for file in needs.of(version, path)}
+            needed = {Path(file) for file in local_needs(LocalTree()).of(version, path)}
         except OSError as error:
             raise LoadError(f"cannot load {path.name}: {type(error).__name__}: {error}") from error
         self._scratch: Scratch | None = None

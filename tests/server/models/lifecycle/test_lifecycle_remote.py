@@ -84,6 +84,21 @@ def test_falling_back_goes_on_past_every_broken_version(store):
         assert server.states("m") == {1: "READY", 2: "FAILED", 3: "FAILED"}
 
 
+def test_start_up_ends_when_no_version_to_fall_back_on_can_be_downloaded(store, monkeypatch):
+    download = MemoryFileSystem.get_file
+
+    def only_the_newest(files, file, *arguments, **options):
+        if "/m/3/" not in file:
+            raise ConnectionError("reset")
+        download(files, file, *arguments, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "get_file", only_the_newest)
+    store.put(3, b"not a model")
+    with store.serve() as server:
+        assert server.states("m") == {1: "FAILED", 2: "FAILED", 3: "FAILED"}
+        assert "reset" in server.error("m", 1)
+
+
 def test_a_new_version_at_the_url_goes_live(store):
     with store.serve(poll_interval_s=1000, remote_poll_interval_s=0.01) as server:
         store.put(3)
@@ -157,3 +172,20 @@ def test_a_url_with_nothing_there_says_so_once_and_is_tried_again(store, caplog)
         store.put(3)
         server.manager.load("late")
         assert server.answer("late") == 3
+
+
+def test_the_files_that_a_triton_config_names_are_fetched_with_it(store):
+    files = {
+        "labels.txt": b"cat\ndog",
+        "warmup/row": bytes(64),
+        "config.pbtxt": b"""
+            max_batch_size: 4
+            output { name: "y" label_filename: "labels.txt" }
+            model_warmup { batch_size: 1 inputs {
+              key: "x" value { data_type: TYPE_FP32 dims: 16 input_data_file: "row" } } }""",
+    }
+    store.files.pipe({f"{store.url}/m/{name}": content for name, content in files.items()})
+    with store.serve() as server:
+        settings = server.registry.resolve("m").settings
+        assert settings.class_names == {"y": ("cat", "dog")}
+        assert [file.read_bytes() for file in settings.warmup.files] == [bytes(64)]
