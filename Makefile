@@ -6,7 +6,7 @@ PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint c
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve demo test test-frameworks test-install test-perf-analyzer image-test chart-test simulate bench fuzz soak lint generate constraints clean
+.PHONY: serve demo test test-frameworks test-install test-kserve test-perf-analyzer image-test chart-test simulate bench fuzz soak lint generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -21,6 +21,15 @@ test: .venv/.dev
 # PyTorch, TensorFlow, and the tests that download public models.
 test-frameworks: .venv-frameworks/.dev
 	$(FRAMEWORKS)/pytest -m "frameworks or downloads" $(ARGS)
+
+# KServe's Python client, which brings half of Kubernetes, in an environment of its own.
+test-kserve: .venv/.dev build/kserve/.installed
+	KSERVE_PYTHON=$(CURDIR)/build/kserve/bin/python $(BIN)/pytest -m kserve $(ARGS)
+
+build/kserve/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet kserve==0.21.0
+	@touch $@
 
 # A built wheel and a git install, each in a new environment outside the checkout.
 test-install: .venv/.dev

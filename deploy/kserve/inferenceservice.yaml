@@ -1,4 +1,5 @@
-# The claim `models` holds digits/model.onnx, or digits/1/model.onnx and further versions.
+# The claim `models` holds digits/model.onnx, or digits/1/model.onnx and further versions, or
+# a Triton repository: digits/NAME/1/model.onnx.
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:

@@ -20,9 +20,18 @@ spec:
       image: carpool:0.1.0
       command: [carpool]
       # KServe downloads the model to /mnt/models, and fills in the InferenceService's name.
-      args: [serve, "{{.Name}}=/mnt/models", --http-port=8080, --port=9000, --log-format=json]
+      # The models of a repository, such as NAME/1/model.onnx, keep their own names.
+      args:
+        - serve
+        - /mnt/models
+        - "--name={{.Name}}"
+        - --http-port=8080
+        - --port=9000
+        - --log-format=json
+        - --strict-start
+        - --drain-delay-s=5
       readinessProbe:
-        httpGet: {path: "/v2/models/{{.Name}}/ready", port: 8080}
+        httpGet: {path: /v2/health/ready, port: 8080}
       resources:
         requests: {cpu: "2", memory: 2Gi}
         limits: {cpu: "2", memory: 2Gi}

@@ -135,7 +135,9 @@ class Server:
         settings = self.settings
         roots = self._sources if settings.model_management else ()
         reloader = Reloader(self.manager, self.registry, roots, settings.models)
-        options = tf_serving.Options(max_request_bytes=settings.max_request_bytes)
+        options = tf_serving.Options(
+            max_request_bytes=settings.max_request_bytes, tell_readiness=True
+        )
         return tf_serving.endpoints(self.gateway, reloader.handle_request, options)
 
     def start(self) -> Self:

@@ -45,6 +45,8 @@ class LoadOptions:
     """The most threads that one run may use."""
     memory_arena: bool = True
     """Whether ONNX Runtime keeps the CPU memory of one run for the next."""
+    providers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """ONNX Runtime's execution providers that come before the device's own, with their options."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of a Python model's constructor."""
     imports: tuple[str, ...] = ()

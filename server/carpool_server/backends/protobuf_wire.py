@@ -39,9 +39,15 @@ class Message:
         children = self.children(numbers[0])
         return children[-1].child(*numbers[1:]) if children else None
 
-    def count_integers(self, number: int) -> int:
-        """Counts a repeated integer field, packed or not: each ends in its one byte under 128."""
-        return sum(byte < 0x80 for value in self.values(number) for byte in value)
+    def integers(self, number: int) -> list[int]:
+        """An int64 field, whether single, repeated or packed."""
+        found = []
+        for value in self.values(number):
+            end = 0
+            while end < len(value):
+                unsigned, end = _read_varint(value, end)
+                found.append(unsigned - (unsigned >> 63 << 64))
+        return found
 
     def without(self, *numbers: int) -> bytes:
         return b"".join(field.encoded for field in self.fields if field.number not in numbers)

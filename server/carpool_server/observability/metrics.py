@@ -64,29 +64,32 @@ class ServerCollector(Collector):
         yield self._states()
 
     def _requests(self, versions: Sequence[ServedVersion]) -> Iterator[Metric]:
-        meters: list[tuple[list[str], RequestMeter]] = [
-            ([*labels, api], meter)
+        meters: list[tuple[list[str], list[str], RequestMeter]] = [
+            ([*labels, api], signature, meter)
             for labels, by_api in [
                 (["", ""], self._unrouted),
                 *((_labels(version), version.meters.requests) for version in versions),
             ]
-            for api, meter in by_api.copy().items()
+            for key, meter in by_api.copy().items()
+            for api, *signature in [key.split("/", 1)]
         ]
         requests = CounterMetricFamily(
-            "carpool_requests", "Requests answered.", labels=[*_VERSION, "api", "status"]
+            "carpool_requests",
+            "Requests answered.",
+            labels=[*_VERSION, "api", "status", "signature"],
         )
         latency = HistogramMetricFamily(
             "carpool_request_seconds",
             "Time from a request's decoding to its result, for those that succeeded.",
-            labels=[*_VERSION, "api"],
+            labels=[*_VERSION, "api", "signature"],
         )
-        for labels, meter in meters:
+        for labels, signature, meter in meters:
             if labels[0]:
                 snapshot = meter.latency.snapshot().coarser(LATENCY_SPLITS)
-                requests.add_metric([*labels, "OK"], snapshot.total)
-                add_histogram(latency, labels, snapshot)
+                requests.add_metric([*labels, "OK", *signature], snapshot.total)
+                add_histogram(latency, [*labels, *signature], snapshot)
             for code, count in dict(meter.failures).items():
-                requests.add_metric([*labels, code.name], count)
+                requests.add_metric([*labels, code.name, *signature], count)
         yield from (requests, latency)
 
     def _pools(self) -> Iterator[Metric]:

@@ -21,12 +21,15 @@ _threads = ThreadPoolExecutor(2, "carpool-reports")
 
 
 def operator_endpoints(health: Health, metrics: CollectorRegistry, status: Status) -> Endpoints:
-    probes = {"/v2/health/live": health.why_not_live, "/v2/health/ready": health.why_not_ready}
+    probes = {
+        "/v2/health/live": _probe("live", health.why_not_live),
+        "/v2/health/ready": _probe("ready", health.why_not_ready),
+    }
     routes = [
-        web.get("/", _status_page()),
+        web.get("/", _status_page(health)),
         web.get("/status.json", _status_json(status)),
         web.get("/metrics", metrics_page(metrics)),
-        *(web.get(path, _probe(why_not)) for path, why_not in probes.items()),
+        *(web.get(path, probe) for path, probe in probes.items()),
     ]
     return Endpoints(http=routes, probes=probes.keys(), sign_in_pages={"/"})
 
@@ -39,14 +42,23 @@ def metrics_page(metrics: CollectorRegistry) -> Handler:
     return page
 
 
-def _status_page() -> Handler:
+def _status_page(health: Health) -> Handler:
     html, policy = build_page()
     headers = {**_AS_IT_IS, "Content-Security-Policy": policy}
 
     async def page(request: web.Request) -> web.Response:
+        if _is_a_kserve_probe(request):
+            reason = health.why_not_live()
+            return web.json_response({"status": reason or "alive"}, status=503 if reason else 200)
         return web.Response(text=html, content_type="text/html", headers=headers)
 
     return page
+
+
+def _is_a_kserve_probe(request: web.Request) -> bool:
+    """Version 1 of its protocol asks `/` for liveness. Its client is known only by its library."""
+    accepted, agent = (request.headers.get(name, "") for name in ("Accept", "User-Agent"))
+    return "html" not in accepted and ("json" in accepted or agent.startswith("python-httpx/"))
 
 
 def _status_json(status: Status) -> Handler:
@@ -58,9 +70,10 @@ def _status_json(status: Status) -> Handler:
     return document
 
 
-def _probe(why_not: Callable[[], str | None]) -> Handler:
+def _probe(key: str, why_not: Callable[[], str | None]) -> Handler:
     async def probe(request: web.Request) -> web.Response:
-        reason = why_not()
-        return web.Response(status=503, text=f"{reason}\n") if reason else web.Response()
+        if reason := why_not():
+            return web.Response(status=503, text=f"{reason}\n")
+        return web.json_response({key: True})
 
     return probe

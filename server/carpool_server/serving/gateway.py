@@ -17,6 +17,7 @@ from carpool_batching import Code, Result, ScheduledSession, Scheduler, SessionC
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
 from carpool_batching.core.task import Outcome, Plan, Task
+from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.meters import RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.request_ids import RequestId, shown_id
@@ -44,6 +45,8 @@ class Header(NamedTuple):
     priority: int = 0
     repeat: bool = False
     """Whether an earlier copy of the request may have run."""
+    spare_ones: bool = False
+    """Whether a shape may end in a 1 that the model's does not have."""
 
 
 class Route(NamedTuple):
@@ -153,7 +156,8 @@ class Gateway:
                         raise
         except SessionError as error:
             api, model, _, version, label, *_ = header
-            self.count_refusal(api, error, model, version, label, request_id=request_id)
+            to = (model, version, label, header.signature)
+            self.count_refusal(api, error, *to, request_id=request_id)
             raise
 
     async def run(
@@ -196,6 +200,7 @@ class Gateway:
         model: str = "",
         version: int | None = None,
         label: str = "",
+        signature: str = "",
         *,
         request_id: RequestId = "",
     ) -> None:
@@ -204,7 +209,7 @@ class Gateway:
         if model in self.registry.entries:
             with contextlib.suppress(SessionError):
                 served = self.registry.resolve(model, version, label)
-        (served.meters.requests if served else self.unrouted)[api].failed(error.code)
+        (served.meter(api, signature) if served else self.unrouted[api]).failed(error.code)
         _log_failure(api, request_id, error, served)
 
     def route(self, header: Header) -> Route:
@@ -223,8 +228,13 @@ class Gateway:
         if header.repeat and any(self.registry.is_stateful(v, header.signature) for v in may_run):
             message = f"model {version.name!r} is stateful, and the request may already have run"
             raise SessionError(Code.FAILED_PRECONDITION, message)
-        plan = session.prepare(header.layout, header.fetches, header.targets)
-        route = Route(version, session, plan, version.meters.requests[header.api], header, self)
+        layout = header.layout
+        if header.spare_ones:
+            layout = without_spare_ones(layout, version, header.signature)
+        plan = session.prepare(layout, header.fetches, header.targets)
+        route = Route(
+            version, session, plan, version.meter(header.api, header.signature), header, self
+        )
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         if not header.targets:  # Only the model can tell whether they are real, or any size at all.
@@ -237,7 +247,7 @@ class Gateway:
 
 def _credit(version: ServedVersion, request: Task) -> None:
     assert isinstance(request, Request)
-    meter = version.meters.requests[request.route.header.api]
+    meter = version.meter(request.route.header.api, request.route.header.signature)
     request.route = request.route._replace(version=version, meter=meter)
 
 

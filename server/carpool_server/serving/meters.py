@@ -41,7 +41,7 @@ class RequestMeter:
 
 
 class RequestMeters(dict[str, RequestMeter]):
-    """By API. Read a copy, since any thread may add one."""
+    """By API, or by `API/signature`. Read a copy, since any thread may add one."""
 
     def __missing__(self, api: str) -> RequestMeter:
         return self.setdefault(api, RequestMeter())

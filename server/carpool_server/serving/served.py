@@ -15,7 +15,7 @@ from carpool_batching import (
 )
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.serving.holds import Holds
-from carpool_server.serving.meters import VersionMeters
+from carpool_server.serving.meters import RequestMeter, VersionMeters
 from carpool_server.settings import ModelSettings
 
 Mode: TypeAlias = Literal["batch", "map", "off"]
@@ -85,6 +85,12 @@ class ServedVersion:
             choices = ", ".join(map(repr, self.signatures))
             raise UnknownSignature(f"model {self.name!r} {problem}; choose from {choices}")
         return found
+
+    def meter(self, api: str, signature: str) -> RequestMeter:
+        """A signature is named only among others, and never by a caller's own text."""
+        name = signature or self.default_signature
+        is_named = len(self.signatures) > 1 and name in self.signatures
+        return self.meters.requests[f"{api}/{name}" if is_named else api]
 
     def queued_rows(self) -> int:
         return sum(queue.queued_rows() for queue in self._queues)

@@ -20,6 +20,7 @@ from carpool_server.settings.fields import (
 )
 from carpool_server.settings.graph import GraphSettings
 from carpool_server.settings.tensors import InputSettings, OutputSettings
+from carpool_server.settings.triton import TritonModelSettings
 from carpool_server.settings.warmup import WarmupSettings
 
 # A batching key that is only passed on has the default of the option that it becomes.
@@ -38,6 +39,9 @@ def _scalar(value: Any) -> Any:
             "expected a number, a boolean or a string; a name with dots needs quotes around it"
         )
     return value
+
+
+_Scalar = Annotated[bool | int | float | str, BeforeValidator(_scalar)]
 
 
 def _devices(value: Any) -> Any:
@@ -99,7 +103,7 @@ class BatchingSettings(Table):
         default=_BATCHING.max_queued_bytes,
         description="Past this much waiting input, requests are refused as UNAVAILABLE.",
     )
-    pad: dict[str, Annotated[bool | int | float | str, BeforeValidator(_scalar)]] = Field(
+    pad: dict[str, _Scalar] = Field(
         default={},
         description="Inputs whose free dimensions may be padded, and with what: `ids = 0`.",
     )
@@ -170,6 +174,11 @@ class ExecutionSettings(Table):
         description="Whether ONNX Runtime keeps the CPU memory of its largest run for later ones. "
         "Without it, each run allocates and frees its own.",
     )
+    providers: dict[Text, dict[Text, _Scalar]] = Field(
+        default={},
+        description="ONNX Runtime's execution providers in order of preference, each with its "
+        "options: `TensorRT = { trt_fp16_enable = true }`. The device's own follows them.",
+    )
     run_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
         default=300.0,
         description="A run that takes longer than this counts as hung. A child process is then "
@@ -200,6 +209,12 @@ class ExecutionSettings(Table):
     @property
     def devices(self) -> tuple[str, ...]:
         return (self.device,) if isinstance(self.device, str) else self.device
+
+    @property
+    def is_on_cpu(self) -> bool:
+        """Another provider may use any device, and compute in fewer digits."""
+        others = (name for name in self.providers if not name.lower().startswith("cpu"))
+        return self.devices == ("cpu",) and not any(others)
 
 
 class VersionSettings(Table):
@@ -264,6 +279,9 @@ class ModelSettings(Table):
     )
     outputs: dict[str, OutputSettings] = Field(
         default={}, description="Corrects or reshapes an output, or declares it for TorchScript."
+    )
+    triton: TritonModelSettings = Field(
+        default=TritonModelSettings(), description="What Triton's clients are told of the model."
     )
     trust_remote_code: StrictBool = Field(
         default=False,

@@ -23,13 +23,17 @@ class WarmupInput(Table):
     )
     file: LocalPath | None = Field(
         default=None,
-        description="In place of `data`: raw little-endian values, repeated to fill the shape. "
-        "Each string follows its length in four bytes.",
+        description="In place of `data`: raw little-endian values, cut or repeated to fill the "
+        "shape. Each string follows its length in four bytes.",
     )
 
 
 class WarmupRequest(Table):
     count: Count = Field(default=1, description="How many times to run it.")
+    rows: Count | None = Field(
+        default=None,
+        description="If given, an input's `shape` is that of one row, where the model has rows.",
+    )
     inputs: dict[str, WarmupInput] = Field(default={}, description="One input of that request.")
 
 

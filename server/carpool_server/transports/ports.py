@@ -38,9 +38,15 @@ def address(host: str, port: int) -> str:
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
     """`flag` is the one that the user can pick another port with."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        # As in gRPC, either wildcard means every address of each kind that the machine has.
+        if host in ("0.0.0.0", "::"):
+            if socket.has_dualstack_ipv6():
+                return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+            return socket.create_server(("", port))
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, place = min(found, key=lambda each: each[0] != socket.AF_INET)
+        return socket.create_server(place, family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             reason = f"port {port} is already in use; pick another with {flag}"

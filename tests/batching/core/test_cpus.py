@@ -8,6 +8,14 @@ VERSION_1 = {"cpu/cpu.cfs_period_us": "100000"}
 SERVICE = {"membership": "1:name=other:/x\n0::/slice/unit"}
 
 
+def version_1_below(mount, group):
+    return {
+        "membership": "5:cpuset:/another\n4:cpu,cpuacct:/slice/unit\n0::/",
+        f"{mount}/{group}/cpu.cfs_quota_us": "300000",
+        f"{mount}/{group}/cpu.cfs_period_us": "100000",
+    }
+
+
 @pytest.mark.parametrize(
     ("files", "cpus"),
     [
@@ -18,6 +26,9 @@ SERVICE = {"membership": "1:name=other:/x\n0::/slice/unit"}
         ({"cpu.max": "6400000 100000"}, 16),
         ({**VERSION_1, "cpu/cpu.cfs_quota_us": "300000"}, 3),
         ({**VERSION_1, "cpu/cpu.cfs_quota_us": "-1"}, 16),
+        (version_1_below("cpu", "slice/unit"), 3),
+        (version_1_below("cpu,cpuacct", "slice"), 3),
+        (version_1_below("cpu", "another"), 16),
         ({**SERVICE, "slice/unit/cpu.max": "400000 100000"}, 4),
         ({**SERVICE, "slice/unit/cpu.max": "max 100000", "slice/cpu.max": "500000 100000"}, 5),
     ],

@@ -1,3 +1,4 @@
+import gc
 import sys
 import threading
 from pathlib import Path
@@ -11,6 +12,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.dtypes import NUMPY_DTYPES
+from carpool_server.backends import LoadError, LoadOptions
+from carpool_server.backends.onnx.file import read_onnx_file
+from carpool_server.backends.onnx.indices import check_indices
+from carpool_server.backends.onnx.providers import chosen_providers
 from support.backends import described, load, load_error
 from support.models import half_plus_two, identity, lookup, save_graph, tensor
 
@@ -275,3 +280,106 @@ def test_a_zipmap_behind_an_identity(tmp_path):
         [helper.make_value_info("y", maps)],
     )
     assert load(path).run({"x": np.float32([[0.25, 0.75]])})["y"].tolist() == [[0.25, 0.75]]
+
+
+def test_a_tensor_that_is_too_large_to_copy_is_borrowed(tmp_path, monkeypatch):
+    monkeypatch.setattr("carpool_server.backends.onnx.model._MOST_COPIED_BYTES", 2**20)
+    session = load(with_external_data(tmp_path))
+    (tmp_path / "weights").write_bytes(bytes(BIG_TABLE.nbytes))
+    gc.collect()
+    check_lookup(session)
+
+
+@pytest.mark.frameworks  # It needs none, but takes 2 GiB of memory.
+def test_a_tensor_of_more_than_2_gib(tmp_path):
+    rows, model = 2**27 + 8, onnx.load(with_external_data(tmp_path), load_external_data=False)
+    table = model.graph.initializer[0]
+    table.dims[0] = rows
+    table.external_data[-1].value = str(rows * 16)
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with (tmp_path / "weights").open("r+b") as weights:
+        weights.seek((rows - 1) * 16)
+        weights.write(np.float32([1, 2, 3, 4]).tobytes())
+    y = load(tmp_path / "model.onnx").run({"ids": np.array([1, rows - 1])})["y"]
+    assert y.tolist() == [[4, 5, 6, 7], [1, 2, 3, 4]]
+
+
+def test_a_default_tf_idf_export_needs_no_locale_to_be_installed(tmp_path):
+    from skl2onnx import to_onnx
+    from skl2onnx.common.data_types import StringTensorType
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+
+    texts = ["Good fine day", "BAD awful day", "fine and good", "awful and bad"]
+    model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(texts, [1, 0, 1, 0])
+    exported = to_onnx(model, initial_types=[("text", StringTensorType([None, 1]))])
+    onnx.save(exported, path := tmp_path / "m.onnx")
+    outputs = load(path).run({"text": np.array(texts, object)[:, None]})
+    np.testing.assert_allclose(outputs["output_probability"], model.predict_proba(texts), atol=1e-5)
+
+
+@pytest.mark.parametrize("locale", [{}, {"locale": "en_US.UTF-8"}, {"locale": "de_DE.utf8"}])
+@pytest.mark.parametrize("nested", [False, True])
+def test_case_changes_beyond_ascii_in_any_locale(tmp_path, locale, nested):
+    def lower(result):
+        return helper.make_node(
+            "StringNormalizer", ["x"], [result], case_change_action="LOWER", **locale
+        )
+
+    branch = helper.make_graph([lower("z")], "branch", [], [tensor("z", "string", [None])])
+    choice = helper.make_node("If", ["yes"], ["y"], then_branch=branch, else_branch=branch)
+    x, y = (tensor(name, "string", [None]) for name in "xy")
+    path = save_graph(
+        tmp_path / "m.onnx", [choice if nested else lower("y")], [x], [y], {"yes": True}
+    )
+    assert load(path).run({"x": np.array(["ÉTÉ Ж"], object)})["y"].tolist() == ["été ж"]
+
+
+def test_providers_are_named_in_any_case_and_must_exist(tmp_path):
+    path = half_plus_two(tmp_path / "m.onnx", width=1)
+    assert load(path, providers={"cpu": {}}).run({"x": np.float32([[2]])})["y"] == 3
+    assert "no provider 'OpenVINO', only" in load_error(path, providers={"OpenVINO": {}})
+
+
+def test_the_providers_of_a_gpu(monkeypatch):
+    tensorrt, cuda, cpu = names = [f"{n}ExecutionProvider" for n in ("Tensorrt", "CUDA", "CPU")]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: names)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+
+    def chosen(device, **providers):
+        return list(chosen_providers(LoadOptions(device=device, providers=providers)).items())
+
+    quick = {"cudnn_conv_algo_search": "HEURISTIC", "device_id": 1}
+    assert chosen("cuda:1", CPU={}, TensorRT={"trt_fp16_enable": True}) == [
+        (tensorrt, {"trt_fp16_enable": True, "device_id": 1}),
+        (cuda, quick),
+        (cpu, {}),
+    ]
+    slow = {"cudnn_conv_algo_search": "EXHAUSTIVE"}
+    assert chosen("cuda:1", CUDA=slow) == [(cuda, quick | slow), (cpu, {})]
+    with pytest.raises(LoadError, match='needs device = "cuda"'):
+        chosen("cpu", TensorRT={})
+
+
+def test_indices_are_held_to_the_tables_that_they_reach(tmp_path):
+    path = save_graph(
+        tmp_path / "m.onnx",
+        [
+            helper.make_node("Cast", ["ids"], ["wide"], to=TensorProto.INT64),
+            helper.make_node("Flatten", ["wide"], ["flat"]),
+            helper.make_node("Gather", ["table", "flat"], ["a"]),
+            helper.make_node("Gather", ["table", "columns"], ["b"], axis=-1),
+            helper.make_node("Abs", ["computed"], ["changed"]),
+            helper.make_node("Gather", ["table", "changed"], ["c"]),
+        ],
+        [tensor(name, "int32", [None]) for name in ("ids", "columns", "computed")],
+        [tensor(name, "float32", None) for name in "abc"],
+        {"table": BIG_TABLE[:9]},
+    )
+    sizes = read_onnx_file(path, with_table_sizes=True).table_sizes
+    assert sizes == {"ids": 9, "columns": 4}
+    check_indices({"ids": np.int32([-9, 8]), "columns": np.int32([])}, sizes)
+    for index in (9, -10):
+        with pytest.raises(InvalidInput, match=f"'ids' has the index {index}, which must be"):
+            check_indices({"ids": np.int32([0, index])}, sizes)

@@ -1,3 +1,4 @@
+import importlib
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,9 @@ import pytest
 
 from carpool_batching import Code, InvalidInput, SessionError, TensorSpec
 from carpool_batching.core.dtypes import NUMPY_DTYPES
-from support.backends import described, load, load_all, load_error
+from support.backends import described, load, load_all, load_error, write_source
+from support.kserve import rest
+from support.servers import metric, serving
 
 pytestmark = pytest.mark.frameworks
 tf = pytest.importorskip("tensorflow")
@@ -266,3 +269,31 @@ def test_a_tf1_graph_without_variables_needs_no_variables_folder(tmp_path):
         v1.saved_model.simple_save(runtime, str(tmp_path / "model"), {"x": x}, {"y": y})
     shutil.rmtree(tmp_path / "model" / "variables")
     assert load(tmp_path / "model").run({"x": np.float32([2])})["y"].tolist() == [4]
+
+
+def test_an_operator_of_tf_text_names_its_package(vocabulary, tmp_path, monkeypatch):
+    file = vocabulary / "saved_model.pb"
+    monkeypatch.syspath_prepend(tmp_path / "packages")
+    package = tmp_path / "packages" / "tensorflow_text.py"
+    write_source(package, "raise ImportError('built for another')")
+    load_all(vocabulary)  # It has no need of the package.
+    file.write_bytes(file.read_bytes().replace(b"HashTableV2", b"TFText>Trim"))
+    assert "needs tensorflow_text, which cannot be imported" in load_error(vocabulary)
+    package.unlink()
+    importlib.invalidate_caches()
+    assert "'TFText>Trim'; pip install tensorflow-text" in load_error(vocabulary)
+
+
+def test_metrics_tell_signatures_apart(tmp_path):
+    row = [tf.TensorSpec([None], tf.float32, "x")]
+    doubled = tf.function(lambda x: {"y": x * 2}, input_signature=row)
+    tf.saved_model.save(tf.Module(), tmp_path / "m", {"serving_default": doubled, "b": doubled})
+    with serving(tmp_path / "m") as server:
+        for name in ("", "serving_default", "b", "unknown"):
+            rest(server, "/v1/models/m:predict", {"signature_name": name, "instances": [1]})
+        counts = [
+            metric(server, "carpool_requests_total", signature=name)
+            for name in ("serving_default", "b", "unknown")
+        ]
+        assert counts == [2, 1, 0]
+        assert metric(server, "carpool_request_seconds_count", signature="b") == 1

@@ -1,4 +1,6 @@
 import collections
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 from carpool_batching import InvalidInput, RunOptions, SessionError, TensorSpec
 from carpool_batching.core.dtypes import NUMPY_DTYPES
-from support.backends import described, load, load_error
+from support.backends import described, load, load_error, write_source
 
 pytestmark = pytest.mark.frameworks
 torch = pytest.importorskip("torch")
@@ -325,3 +327,29 @@ def test_a_script_that_is_said_to_be_stateful_is_not_tried(scripted, capfd, stat
     session = load(path, inputs={"x": ROWS}, outputs={"y": ROWS}, stateful=stateful)
     assert session.spec.stateful is stateful
     assert ("ran" in capfd.readouterr().out) is not stateful
+
+
+def test_an_unregistered_output_type_names_the_module_to_import(tmp_path, monkeypatch):
+    """As with the `ModelOutput` of transformers."""
+    write_source(
+        tmp_path / "model_outputs.py",
+        """
+        import dataclasses, torch
+
+        @dataclasses.dataclass
+        class Scores:
+            logits: torch.Tensor
+
+        torch.export.register_dataclass(Scores, serialized_type_name="model_outputs.Scores")
+        """,
+    )
+    export = """
+import torch, model_outputs
+net = type("Net", (torch.nn.Module,), {"forward": lambda self, x: model_outputs.Scores(x * 2)})()
+torch.export.save(torch.export.export(net, (torch.ones(1, 2),)), "model.pt2")
+"""
+    subprocess.run([sys.executable, "-c", export], cwd=tmp_path, check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert 'set imports = ["model_outputs"]' in load_error(tmp_path / "model.pt2")
+    [y] = load(tmp_path / "model.pt2", imports=("model_outputs",)).run({"x": ONES}).values()
+    assert y.tolist() == [[2, 2]]

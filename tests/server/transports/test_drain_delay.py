@@ -25,7 +25,7 @@ def test_it_serves_while_unready(tmp_path, monkeypatch):
         with pytest.raises(urllib.error.HTTPError, match="503") as raised:
             http_get(scripted.server, "/v2/health/ready")
         raised.value.close()
-        assert http_get(scripted.server, "/v2/health/live") == ""
+        assert http_get(scripted.server, "/v2/health/live") == '{"live": true}'
         assert first_output(scripted.stub.Run(request(1))) == [2]
         may_go_on.set()
         stopping.join()

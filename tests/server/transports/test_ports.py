@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from carpool_server.transports.errors import ListenError
+from carpool_server.transports.ports import listen
 from support import models
 from support.scripted import first_output, refusal, request, scripted_server
 from support.servers import serving
@@ -72,3 +73,14 @@ def test_reflection_describes_every_service_that_it_lists(scripted):
     methods = services["carpool.v1.Inference"].methods_by_name
     assert list(methods) == ["Run", "RunStream", "ListModels", "DescribeModel"]
     assert "feeds" in methods["Run"].input_type.fields_by_name
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_a_wildcard_takes_both_kinds_of_address(host):
+    with listen(host, 0, "--port") as port:
+        for loopback in ("127.0.0.1", "::1"):
+            with socket.create_connection((loopback, port.getsockname()[1]), PATIENCE):
+                connection, (caller, *_) = port.accept()
+                connection.close()
+                assert caller.endswith(loopback)

@@ -24,12 +24,15 @@ from carpool_batching import (
 from carpool_batching.core.dtypes import NUMPY_DTYPES, Array
 from carpool_batching.core.session import refuse_targets
 from carpool_server.backends.onnx.file import OnnxFile, read_onnx_file
+from carpool_server.backends.onnx.indices import check_indices
+from carpool_server.backends.onnx.providers import check_started, chosen_providers
 from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
 
 # ONNX Runtime starts a pool for each session that may use more than one thread.
 CHEAP_MODEL_BYTES = 1 << 20
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# ONNX Runtime copies a tensor through a protobuf message, which can be no larger.
+_MOST_COPIED_BYTES = 2**31 - 2**20
 _DTYPE_NAMES = {"float": "float32", "double": "float64"}
 _BFLOAT16, _ONNX_BFLOAT16 = NUMPY_DTYPES["bfloat16"], 16
 _LOG_FATAL_ONLY = 4
@@ -38,8 +41,9 @@ _LOG_FATAL_ONLY = 4
 class OnnxSession(Session):
     shares_memory = False
 
-    def __init__(self, runtime: Any, spec: SessionSpec) -> None:
+    def __init__(self, runtime: Any, spec: SessionSpec, table_sizes: Mapping[str, int]) -> None:
         self.spec = spec
+        self._table_sizes = table_sizes
         self._runtime = runtime
         self._all_outputs = tuple(spec.outputs)
         # ONNX Runtime converts only numpy's own dtypes, so bfloat16 travels as raw memory.
@@ -59,6 +63,8 @@ class OnnxSession(Session):
         names = fetches or self._all_outputs
         # Kernels read feeds where they lie, and may assume that elements are aligned.
         aligned = {name: x if x.flags.aligned else x.copy() for name, x in feeds.items()}
+        if self._table_sizes:
+            check_indices(aligned, self._table_sizes)
         try:
             if self._gives_bfloat16:
                 values = {name: _to_value(x) for name, x in aligned.items()}
@@ -79,16 +85,22 @@ class OnnxSession(Session):
 
 
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
-    providers = _providers(options)
-    file = read_onnx_file(path)
+    providers = chosen_providers(options)
+    file = read_onnx_file(path, with_table_sizes=len(providers) > 1)
     # The options only point at these, so they must stay alive until the session has copied them.
     weights = {name: _read_weights(path.parent, name) for name in file.external_files}
     settings = _session_options(path, weights, options)
+    # Only where it must, since borrowed weights stay beside the copies that kernels repack.
+    if borrows := file.largest_tensor_bytes > _MOST_COPIED_BYTES:
+        settings.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
     runtime = onnxruntime.InferenceSession(
-        file.rewritten or path, settings, providers, enable_fallback=0
+        file.rewritten or path, settings, list(providers.items()), enable_fallback=0
     )
-    if options.cuda_index() is not None and _CUDA not in runtime.get_providers():
-        raise options.missing_device("ONNX Runtime could not start CUDA; its log says why")
+    if borrows:
+        runtime.borrowed_weights = weights  # A run may hold the runtime after `close`.
+    check_started(runtime, providers, options)
     spec = SessionSpec(
         {arg.name: _tensor_spec(arg, file) for arg in runtime.get_inputs()}
         | {
@@ -102,19 +114,7 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
             "ONNX Runtime cannot take strings and give bfloat16 in one call; "
             "cast the outputs to float32"
         )
-    return {DEFAULT_SIGNATURE: OnnxSession(runtime, spec)}
-
-
-def _providers(options: LoadOptions) -> list[Any]:
-    index = options.cuda_index()
-    if index is None:
-        return [_CPU]
-    if _CUDA not in onnxruntime.get_available_providers():
-        raise options.missing_device(
-            "this ONNX Runtime has no CUDA provider; install onnxruntime-gpu in its place"
-        )
-    onnxruntime.preload_dlls()
-    return [(_CUDA, {"device_id": index}), _CPU]
+    return {DEFAULT_SIGNATURE: OnnxSession(runtime, spec, file.table_sizes)}
 
 
 def _read_weights(folder: Path, name: str) -> Array:
@@ -137,6 +137,10 @@ def _session_options(path: Path, weights: Mapping[str, Array], options: LoadOpti
     # Errors are raised as well as logged, and a caller's bad input should not fill the log.
     settings.log_severity_level = _LOG_FATAL_ONLY
     if weights:
+        # A model that is given as bytes has no folder of its own, for the data of its constants.
+        settings.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(path.parent)
+        )
         settings.add_external_initializers_from_files_in_memory(
             list(weights), list(weights.values()), sizes
         )

@@ -1,6 +1,7 @@
 """TensorFlow SavedModels. TF1 and TF2 both hold a graph with signatures, and load the same way."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 from carpool_batching import Session
 from carpool_server.backends.options import LoadError, LoadOptions
 from carpool_server.backends.tensorflow.graph import GraphIndex
+from carpool_server.backends.tensorflow.operators import register_operators, remedy_for
 from carpool_server.backends.tensorflow.session import LoadedGraph, SignatureSession
 
 logger = logging.getLogger(__name__)
@@ -25,14 +27,15 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     # The graph may keep the paths of its assets, and read them after a link has moved on.
     path = path.resolve()
     meta_graph = _read_meta_graph(path, options.tags)
+    register_operators(meta_graph.graph_def)
     try:
         runtime = _start(meta_graph.graph_def, options)
         graph = LoadedGraph(runtime, GraphIndex(meta_graph.graph_def))
         _initialise(runtime, meta_graph, path)
     except tf.errors.OpError as error:
         reason = error.message.rpartition("\n\n")[2] or error.message
-        if "Op type not registered" in error.message:
-            reason = f"{error.message.partition(' in binary')[0]}; list its module in `imports`"
+        if unknown := re.search("Op type not registered '(.*?)'", error.message):
+            reason = f"{unknown[0]}; {remedy_for(unknown[1])}"
         raise LoadError(f"cannot load the SavedModel in {path.name}: {reason}") from error
     sessions: dict[str, Session] = {}
     problems = []

@@ -1,6 +1,9 @@
 """Archives from `torch.export.save`, which declare their dtypes and shapes."""
 
+import json
+import re
 import threading
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import SERIALIZED_TYPE_TO_PYTHON_TYPE
 
 from carpool_batching import Session, SessionSpec, TensorSpec
 from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
@@ -52,7 +56,13 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     with _reading, path.open("rb") as file:
         try:
             program = torch.export.load(file)
-        except RuntimeError as error:
+        except Exception as error:
+            if missing := _unregistered(path):
+                modules = json.dumps(sorted(set(missing.values())))
+                raise LoadError(
+                    f"{path.name} uses {', '.join(sorted(missing))}, which nothing has registered; "
+                    f"set imports = {modules} under [execution]"
+                ) from error
             raise LoadError(
                 f"PyTorch {torch.__version__} cannot read {path.name}; export it with this "
                 f"version, and list modules with custom types or operators in `imports` ({error})"
@@ -60,6 +70,23 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
         program = move_to_device_pass(program, device)
         forward = _Forward(program)
     return {DEFAULT_SIGNATURE: TorchSession(forward, _session_spec(program), options)}
+
+
+def _unregistered(path: Path) -> dict[str, str]:
+    """The types and operators of a program that PyTorch does not know, and their likely modules."""
+    with zipfile.ZipFile(path) as archive:
+        programs = [n for n in archive.namelist() if re.search(r"(models/.*|program)\.json$", n)]
+        # The structures of inputs and outputs are JSON inside JSON.
+        text = "".join(archive.read(name).decode() for name in programs).replace("\\", "")
+    types = re.findall(r'"type": ?"(([\w.]+)\.\w+)"', text)
+    operators = re.findall(r'"target": ?"torch\.ops\.(\w+)\.(\w+)', text)
+    return {
+        name: module for name, module in types if name not in SERIALIZED_TYPE_TO_PYTHON_TYPE
+    } | {
+        f"{space}::{name}": space
+        for space, name in operators
+        if space != "aten" and not hasattr(getattr(torch.ops, space), name)
+    }
 
 
 def _session_spec(program: Any) -> SessionSpec:

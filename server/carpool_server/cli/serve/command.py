@@ -21,6 +21,18 @@ def serve(
         int | None, flag("--http-port", "PORT", "For HTTP; 0 picks one.", show_default="8501")
     ] = None,
     config: options.Config = None,
+    name: Annotated[
+        str | None,
+        flag("--name", "NAME", "For a PATH that is one model. A repository's keep their own."),
+    ] = None,
+    strict_start: Annotated[
+        bool | None,
+        flag("--strict-start", None, "Stay unready until every model has loaded."),
+    ] = None,
+    drain_delay_s: Annotated[
+        float | None,
+        flag("--drain-delay-s", "SECONDS", "After SIGTERM, serve this long while unready."),
+    ] = None,
     max_batch_size: Annotated[
         int | None, flag("--max-batch-size", "N", "The most rows in one model run.")
     ] = None,
@@ -70,12 +82,12 @@ def serve(
             "tls": {"cert": tls_cert, "key": tls_key, "client_ca": tls_client_ca},
             "auth": {"tokens_file": tokens_file, "management_tokens_file": management_tokens_file},
         }
-        settings = read_server_settings(
-            config, {"host": host, "port": port, "http_port": http_port, **log, **security}
-        )
+        address = {"host": host, "port": port, "http_port": http_port}
+        readiness = {"strict_start": strict_start, "drain_delay_s": drain_delay_s}
+        settings = read_server_settings(config, address | readiness | log | security)
         flags = {
             "batching": {"max_batch_size": max_batch_size, "batch_timeout_ms": batch_timeout_ms}
         }
         read_model_settings("", settings, flags=flags)
-        sources = given_sources("serve", paths or [], settings)
+        sources = given_sources("serve", paths or [], settings, name)
         run_until_signalled(Server(sources, settings, flags, config_file=config))

@@ -140,7 +140,10 @@ def _problem(model: Any) -> str | None:
     if not model.base_path.startswith("/") and not Source(model.base_path).is_remote:
         return f"has base_path {model.base_path!r}; expected an absolute path or a URL"
     if model.HasField("logging_config"):
-        return "has a logging_config: No request-logger-creator provided"
+        return (
+            "has a logging_config: No request-logger-creator provided; remove that block, since "
+            "Carpool does not record the contents of requests"
+        )
     return None
 
 

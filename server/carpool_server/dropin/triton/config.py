@@ -50,6 +50,7 @@ def _settings(config: Any, folder: Path) -> _Table:
         "inputs": _tensors(config, "input"),
         "outputs": _tensors(config, "output"),
         "class_names": _class_names(config, folder),
+        "triton": _reported(config),
         "versions": _versions(config.version_policy),
         "warmup": _warmup(config),
     }
@@ -110,8 +111,23 @@ def _enum_name(message: Any, field: str) -> str:
     return str(value.name)
 
 
-def _with_rows(config: Any, dims: Any, rows: int = -1) -> list[int]:
-    return [rows, *dims] if config.max_batch_size > 0 else list(dims)
+def _with_rows(config: Any, dims: Any) -> list[int]:
+    return [-1, *dims] if config.max_batch_size > 0 else list(dims)
+
+
+def _reported(config: Any) -> _Table:
+    """What changes nothing here, but is read back by clients."""
+    table: _Table = {
+        "formats": {
+            tensor.name: _enum_name(tensor, "format").removeprefix("FORMAT_")
+            for tensor in config.input
+            if tensor.format
+        },
+        "label_filenames": {t.name: t.label_filename for t in config.output if t.label_filename},
+        "parameters": {key: value.string_value for key, value in sorted(config.parameters.items())},
+    }
+    table = {key: value for key, value in table.items() if value}
+    return table | ({"batch_dimension": False} if config.max_batch_size == 0 else {})
 
 
 def _class_names(config: Any, folder: Path) -> _Table:
@@ -183,17 +199,17 @@ def _warmup(config: Any) -> _Table:
     requests = [
         {
             "count": sample.count or 1,
-            "inputs": {
-                name: _warmup_input(given, _with_rows(config, given.dims, sample.batch_size or 1))
-                for name, given in sorted(sample.inputs.items())
-            },
+            **({"rows": sample.batch_size} if config.max_batch_size else {}),
+            "inputs": {name: _warmup_input(given) for name, given in sorted(sample.inputs.items())},
         }
         for sample in config.model_warmup
+        if sample.batch_size  # Triton skips a sample of no rows.
     ]
     return {"requests": requests} if requests else {}
 
 
-def _warmup_input(given: Any, shape: list[int]) -> _Table:
+def _warmup_input(given: Any) -> _Table:
+    shape = list(given.dims)
     if given.input_data_file:
         return {"shape": shape, "file": f"warmup/{given.input_data_file}"}
     return {"shape": shape, "data": "random" if given.random_data else "zeros"}

@@ -17,7 +17,11 @@ _PORT_IT = (
     "Triton's Python backend is not supported; give model.py a Carpool `Model` class, and remove "
     "this line"
 )
-_EXPORT_IT = "Carpool does not run that format; export the model to ONNX"
+_EXPORT_IT = (
+    "Carpool runs the backends onnxruntime, pytorch and tensorflow; export any other model to ONNX"
+)
+# A word in a name that Triton does not have, and the backend that its author had in mind.
+_MEANT = {"onnx": "onnxruntime", "torch": "pytorch", "saved": "tensorflow"}
 _RAGGED = "ragged batches are not supported; see [batching.pad]"
 _TENSORRT = "it is for TensorRT, which is not supported"
 
@@ -45,12 +49,12 @@ _IGNORED = {
     f"{_QUEUE}.default_timeout_microseconds": "a request waits until its own deadline or timeout",
     f"{_QUEUE}.timeout_action": "a request that times out is always refused",
     "ensemble_scheduling.max_inflight_requests": "it limits decoupled steps, and there are none",
-    "input.format": "it does not change the tensor",
+    "optimization.execution_accelerators": "name them under [execution.providers] in carpool.toml",
     "response_cache": "responses are not cached",
     **dict.fromkeys(
         (
             *("optimization.graph", "optimization.priority", "optimization.cuda"),
-            *("optimization.execution_accelerators", "optimization.eager_batching"),
+            "optimization.eager_batching",
             *("optimization.input_pinned_memory", "optimization.output_pinned_memory"),
             *("optimization.gather_kernel_buffer_threshold", "instance_group.rate_limiter"),
             *("instance_group.profile", "instance_group.secondary_devices"),
@@ -68,7 +72,7 @@ def refusals(config: Any) -> Iterator[str]:
     """Yields each field that Carpool cannot honour and must not ignore, with the reason."""
     for field in ("backend", "platform"):
         if (name := getattr(config, field)).lower() not in BACKENDS:
-            yield f"{field} {name!r:.80}: {_PORT_IT if name.lower() == 'python' else _EXPORT_IT}"
+            yield f"{field} {name!r:.80}: {_remedy(name.lower())}"
     backends = {BACKENDS.get(name.lower()) for name in (config.backend, config.platform)} - {""}
     if len(backends) > 1:
         yield f"backend {config.backend!r:.80} and platform {config.platform!r:.80} disagree"
@@ -80,6 +84,15 @@ def refusals(config: Any) -> Iterator[str]:
         yield "sequence_batching: state that is kept between requests is not supported"
     for field, reason in _among(config, _REFUSED):
         yield f"{field}: {reason}"
+
+
+def _remedy(backend: str) -> str:
+    if backend == "python":
+        return _PORT_IT
+    for word, meant in _MEANT.items():
+        if word in backend:
+            return f'write backend: "{meant}"'
+    return _EXPORT_IT
 
 
 def ignored(config: Any) -> Iterator[tuple[str, str]]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from carpool_server.models.discovery.found import FoundModel
-from carpool_server.models.discovery.permit import Power
+from carpool_server.models.discovery.permit import KEYS_THAT_LOAD_CODE, Power
 from carpool_server.models.discovery.references import TritonReader
 from carpool_server.settings import (
     ModelSettings,
@@ -34,8 +34,14 @@ def read_settings(
                 raise SettingsError(
                     f"its settings come from a hub, and name {file.name!r} outside the repository"
                 )
-    if permit.most >= Power.IMPORTS or settings.execution.imports == own.execution.imports:
+    kept = {
+        key: getattr(own.execution, key)
+        for key in KEYS_THAT_LOAD_CODE
+        if getattr(settings.execution, key) != getattr(own.execution, key)
+    }
+    if permit.most >= Power.IMPORTS or not kept:
         return settings, ""
-    execution = settings.execution.model_copy(update={"imports": own.execution.imports})
-    note = "a downloaded `execution.imports` is ignored, since " + permit.refusal("it", model.name)
+    keys = " or ".join(f"`execution.{key}`" for key in kept)
+    note = f"a downloaded {keys} is ignored, since " + permit.refusal("it", model.name)
+    execution = settings.execution.model_copy(update=kept)
     return settings.model_copy(update={"execution": execution}), note

@@ -8,6 +8,9 @@ from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.models.discovery.tree import split_suffix
 from carpool_server.settings.errors import key_text
 
+KEYS_THAT_LOAD_CODE = ("imports", "providers")
+"""Of `[execution]`. A provider's options can name libraries to load, and files to write."""
+
 
 class Power(enum.IntEnum):
     """Leave for one includes those below it. The cache records them by name."""
@@ -16,7 +19,7 @@ class Power(enum.IntEnum):
     GRAPH = enum.auto()
     """A SavedModel's operators can read and write files."""
     IMPORTS = enum.auto()
-    """`execution.imports` runs any module that is installed."""
+    """`KEYS_THAT_LOAD_CODE` run any module or library that is installed."""
     PICKLE = enum.auto()
     PYTHON = enum.auto()
 

@@ -18,7 +18,12 @@ from carpool_batching import (
 )
 from carpool_batching.safety import CheckedSession, Extremes
 from carpool_batching.scheduling.trial import trial_options, trial_scheduler
-from carpool_server.models.loading.declared import declared_spec, most_rows, without_row_bounds
+from carpool_server.models.loading.declared import (
+    declared_spec,
+    most_rows,
+    with_scalars_reshaped,
+    without_row_bounds,
+)
 from carpool_server.models.loading.reshaping import ReshapingSession
 from carpool_server.serving.served import Mode
 from carpool_server.settings import BatchingSettings, ModelSettings
@@ -44,6 +49,7 @@ class Blueprint:
     def of(
         cls, own: SessionSpec, settings: ModelSettings, among_many: bool, is_graph: bool = False
     ) -> Self:
+        settings = with_scalars_reshaped(settings, own)
         spec = declared_spec(own, settings)
         options = _batching_options(settings.batching, spec if among_many else None, most_rows(own))
         # Nothing shows what a custom operator does.
@@ -61,11 +67,11 @@ class Blueprint:
     @property
     def precision(self) -> str:
         """A GPU multiplies float32 in TF32, which has the digits of float16."""
-        return "float64" if self._is_on_cpu else "float16"
+        return "float64" if self.settings.execution.is_on_cpu else "float16"
 
     @property
     def extremes(self) -> Extremes:
-        return Extremes.ALL if self._is_on_cpu else Extremes.FINITE_FLOATS
+        return Extremes.ALL if self.settings.execution.is_on_cpu else Extremes.FINITE_FLOATS
 
     def is_checked_in_service(self, verdict: Verdict) -> bool:
         """Whether real requests could change its mode."""
@@ -99,10 +105,6 @@ class Blueprint:
         """For `run_together`. It needs no closing."""
         trial = replace(self, mode=mode, options=trial_options(self.options))
         return trial.queue(session, scheduler=trial_scheduler())
-
-    @property
-    def _is_on_cpu(self) -> bool:
-        return self.settings.execution.devices == ("cpu",)
 
     def queue(self, session: Session, **queueing: Any) -> QueuedSession:
         mode, options, batching = self.mode, self.options, self.settings.batching

@@ -207,6 +207,7 @@ class Copies:
             device=device,
             intra_op_threads=self._intra_op_threads,
             memory_arena=settings.execution.memory_arena,
+            providers=settings.execution.providers,
             attrs=settings.attrs,
             imports=settings.execution.imports,
             tags=settings.execution.tags,

@@ -41,6 +41,25 @@ def check_names(settings: ModelSettings, specs: Sequence[SessionSpec]) -> None:
                 raise LoadError(f"{key}: there is no {kind} {name!r}, only {', '.join(known)}")
 
 
+def with_scalars_reshaped(settings: ModelSettings, own: SessionSpec) -> ModelSettings:
+    """A scalar may be declared with a shape that holds one element, as it must be in Triton."""
+
+    def reshaped(tables: Mapping[str, OutputSettings], specs: Mapping[str, TensorSpec]) -> object:
+        return {
+            name: given.model_copy(update={"shape": (1,) * len(given.shape), "reshape": ()})
+            if given.shape
+            and given.reshape is None
+            and {*given.shape} <= {1, -1}
+            and name in specs
+            and specs[name].shape == ()
+            else given
+            for name, given in tables.items()
+        }
+
+    inputs, outputs = reshaped(settings.inputs, own.inputs), reshaped(settings.outputs, own.outputs)
+    return settings.model_copy(update={"inputs": inputs, "outputs": outputs})
+
+
 def declared_spec(own: SessionSpec, settings: ModelSettings) -> SessionSpec:
     """What callers see. Raises `LoadError` where the settings contradict the model."""
     inputs, outputs = dict(own.inputs), dict(own.outputs)

@@ -1,10 +1,12 @@
 """Decides whether a signature's requests are merged, mapped or run as they come."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from carpool_batching import Finding, Session, Tensors, Verdict, check_batch_safety
+from carpool_batching import Finding, Session, SessionSpec, Tensors, Verdict, check_batch_safety
 from carpool_batching.safety import Extremes
 from carpool_server.models.loading.blueprint import Blueprint
+from carpool_server.settings.errors import key_text
 
 _MERGE_ANYWAY = 'set mode = "batch" under [batching]'
 
@@ -22,7 +24,9 @@ def choose_mode(
     if obstacle and (
         asked == "auto" or blueprint.among_many or (spec.stateful and asked != "batch")
     ):
-        return blueprint.in_mode("off", f"Requests are not merged, because {obstacle}.")
+        return blueprint.in_mode(
+            "off", f"Requests are not merged, because {obstacle}.{_remedy(spec)}"
+        )
     if not blueprint.settings.batching.safety_check:
         return mode_for(blueprint, Verdict(Finding.UNVERIFIED, "safety_check is off"))
     # Samples are what an owner gives to keep other values from code that may have effects.
@@ -35,6 +39,18 @@ def choose_mode(
         extremes=blueprint.extremes if may_vary else Extremes.NONE,
     )
     return mode_for(blueprint, verdict)
+
+
+def _remedy(spec: SessionSpec) -> str:
+    """Exporters record the example's size for an output that has a row for each of the input's."""
+    fixed = {name: x.shape for name, x in spec.outputs.items() if x.shape and not x.has_rows}
+    if not fixed or replace(spec, outputs={}).why_not_batchable():
+        return ""
+    lines = (
+        f"{key_text(['outputs', name, 'shape'])} = {[-1, *(size or -1 for size in shape[1:])]}"
+        for name, shape in fixed.items()
+    )
+    return f" If it has one row for each that comes in, put {' and '.join(lines)} in carpool.toml."
 
 
 def mode_for(blueprint: Blueprint, verdict: Verdict) -> Blueprint:

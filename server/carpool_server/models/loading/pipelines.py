@@ -225,12 +225,13 @@ def _callee(registry: Registry, node: NodeSettings, version: ServedVersion) -> C
     rival = None
     if tryout := registry.tryout(version, node.version, node.label or ""):
         rival = partial(tryout.session, version, node.signature or "", registry.is_stateful)
-    return Callee(session, partial(_count, version.meters), rival)
+    return Callee(session, partial(_count, version, node.signature or ""), rival)
 
 
-def _count(meters: VersionMeters, outcome: Outcome, seconds: float) -> None:
+def _count(version: ServedVersion, signature: str, outcome: Outcome, seconds: float) -> None:
+    meter = version.meter(_API, signature)
     if isinstance(outcome, Result):
-        meters.requests[_API].latency.observe(seconds)
-        meters.queue_seconds.observe(outcome.metadata.queue_seconds)
+        meter.latency.observe(seconds)
+        version.meters.queue_seconds.observe(outcome.metadata.queue_seconds)
     else:
-        meters.requests[_API].failed(outcome.code, seconds)
+        meter.failed(outcome.code, seconds)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from carpool_batching import InvalidInput, SessionSpec, Tensors
+from carpool_batching import InvalidInput, SessionSpec, Tensors, TensorSpec
 from carpool_batching.core.casting import cast
 from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
 from carpool_batching.core.layout import flatten
@@ -49,8 +49,7 @@ def _samples_of(source: Path | WarmupRequest, index: int, spec: SessionSpec) -> 
     origin = f"warmup.requests[{index}]"
     try:
         names = RowForm(spec, only_inputs=True).inputs_among(source.inputs)
-        dtypes = {name: spec.inputs[name].dtype for name in names}
-        feeds = {n: cast(n, _fill(dtype, source.inputs[n]), dtype) for n, dtype in dtypes.items()}
+        feeds = {n: _feed(n, spec.inputs[n], source.inputs[n], source.rows) for n in names}
         return [_checked(feeds, spec, origin, source.count)]
     except (InvalidInput, OSError) as error:
         raise SettingsError(f"{origin}: {error}") from None
@@ -61,11 +60,22 @@ def _checked(feeds: Tensors, spec: SessionSpec, origin: str, times: int = 1) -> 
     return Sample(feeds, origin, times)
 
 
+def _feed(name: str, spec: TensorSpec, given: WarmupInput, rows: int | None) -> Array:
+    array = cast(name, _fill(spec.dtype, given), spec.dtype)
+    rank = None if spec.shape is None else len(spec.shape)
+    if rank in (0, 1) and array.shape == (1,) and (rows or not rank):
+        array = array.reshape(())  # Triton has no scalars, and writes one as [1].
+    if rows is None or rank == array.ndim:
+        return array
+    check_sample_size(rows * array.nbytes)
+    return np.repeat(array[np.newaxis], rows, 0)
+
+
 def _fill(dtype: str, given: WarmupInput) -> Array:
     size = math.prod(given.shape)
     check_sample_size(size * NUMPY_DTYPES[dtype].itemsize)
     if given.file:
-        values = _read_raw(given.file, dtype)
+        values = _read_raw(given.file, dtype, size)
         if not values.size or size % values.size:
             raise InvalidInput(
                 f"{given.file} has {values.size} values, which do not fill {list(given.shape)}"
@@ -76,17 +86,19 @@ def _fill(dtype: str, given: WarmupInput) -> Array:
     return np.full(given.shape, "" if dtype in STRING_DTYPES else 0, NUMPY_DTYPES[dtype])
 
 
-def _read_raw(path: Path, dtype: str) -> Array:
+def _read_raw(path: Path, dtype: str, most: int) -> Array:
     check_sample_size(path.stat().st_size)
     data, end = path.read_bytes(), 0
     if dtype in STRING_DTYPES:
         strings = []
-        while end < len(data):
+        while end < len(data) and len(strings) < most:
             start = end + 4
             end = start + int.from_bytes(data[end:start], "little")
             strings.append(data[start:end])
-        if end == len(data):
+        if end <= len(data):
             return np.array(strings, object)
-    elif len(data) % NUMPY_DTYPES[dtype].itemsize == 0:
-        return np.frombuffer(data, NUMPY_DTYPES[dtype])
+    else:
+        item_bytes = NUMPY_DTYPES[dtype].itemsize
+        if len(data := data[: most * item_bytes]) % item_bytes == 0:
+            return np.frombuffer(data, NUMPY_DTYPES[dtype])
     raise InvalidInput(f"{path} ends in the middle of a {dtype} value")

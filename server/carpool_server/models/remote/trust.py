@@ -14,7 +14,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from carpool_server.models.discovery.found import FoundModel
-from carpool_server.models.discovery.permit import Permit, Power, power_of, power_of_model
+from carpool_server.models.discovery.permit import (
+    KEYS_THAT_LOAD_CODE,
+    Permit,
+    Power,
+    power_of,
+    power_of_model,
+)
 from carpool_server.settings import SettingsError
 from carpool_server.settings.reading import read_text
 
@@ -112,6 +118,7 @@ class Trust:
 
 def _power_of_settings(file: Path | None) -> Power:
     with suppress(SettingsError, ValueError, RecursionError, AttributeError):
-        if file and tomllib.loads(read_text(file)).get("execution", {}).get("imports"):
+        execution = tomllib.loads(read_text(file)).get("execution", {}) if file else {}
+        if any(map(execution.get, KEYS_THAT_LOAD_CODE)):
             return Power.IMPORTS
     return Power.DATA

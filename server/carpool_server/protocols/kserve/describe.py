@@ -11,8 +11,8 @@ from carpool_batching import TensorSpec
 from carpool_server.protocols.kserve.inference import Target
 from carpool_server.protocols.kserve.tensors import datatype_of
 from carpool_server.serving.registry import Registry
-from carpool_server.serving.served import ServedSignature, ServedVersion
-from carpool_server.settings import ModelSettings
+from carpool_server.serving.served import ServedVersion
+from carpool_server.settings import ModelSettings, OutputSettings
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository"),
@@ -48,7 +48,7 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
     served, settings = version.signature(signature), version.settings
     # Clients cannot make an input whose `dims` are empty, so one of rows alone is given whole.
     ranks = [len(_shape(spec)) for spec in served.spec.inputs.values()]
-    batched = has_batch_dimension(served) and min(ranks, default=0) > 1
+    batched = has_batch_dimension(version, signature) and min(ranks, default=0) > 1
     platform, backend = _runtime(version)
     config = {
         "name": version.name,
@@ -58,13 +58,20 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
         "max_batch_size": min(settings.batching.max_batch_size, 2**31 - 1) if batched else 0,
         "input": [
             {
-                **_tensor_config(name, spec, batched),
-                "format": "FORMAT_NONE",
+                **_tensor_config(name, spec, settings.inputs.get(name), batched),
+                "format": f"FORMAT_{settings.triton.formats.get(name, 'NONE')}",
                 "optional": spec.optional,
             }
             for name, spec in served.spec.inputs.items()
         ],
-        "output": [_tensor_config(n, spec, batched) for n, spec in served.spec.outputs.items()],
+        "output": [
+            {
+                **_tensor_config(name, spec, settings.outputs.get(name), batched),
+                "label_filename": settings.triton.label_filenames.get(name, ""),
+            }
+            for name, spec in served.spec.outputs.items()
+        ],
+        "parameters": {k: {"string_value": v} for k, v in settings.triton.parameters.items()},
         "instance_group": _instance_groups(version),
         "model_transaction_policy": {"decoupled": False},
     }
@@ -76,10 +83,13 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
     return config
 
 
-def has_batch_dimension(signature: ServedSignature) -> bool:
+def has_batch_dimension(version: ServedVersion, signature: str = "") -> bool:
     """Whether every tensor starts with rows, as in a Triton model with a `max_batch_size`."""
-    specs = [*signature.spec.inputs.values(), *signature.spec.outputs.values()]
-    return all(spec.has_rows or spec.shape is None for spec in specs)
+    spec = version.signature(signature).spec
+    return version.settings.triton.batch_dimension and all(
+        tensor.has_rows or tensor.shape is None
+        for tensor in (*spec.inputs.values(), *spec.outputs.values())
+    )
 
 
 def _runtime(version: ServedVersion) -> tuple[str, str]:
@@ -98,9 +108,14 @@ def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
     ]
 
 
-def _tensor_config(name: str, spec: TensorSpec, batched: bool) -> dict[str, Any]:
+def _tensor_config(
+    name: str, spec: TensorSpec, given: OutputSettings | None, batched: bool
+) -> dict[str, Any]:
     data_type = "TYPE_" + datatype_of(name, spec.dtype).replace("BYTES", "STRING")
-    return {"name": name, "data_type": data_type, "dims": _shape(spec)[batched:]}
+    config = {"name": name, "data_type": data_type, "dims": _shape(spec)[batched:]}
+    if given is None or given.reshape is None:
+        return config
+    return {**config, "reshape": {"shape": given.reshape[batched:]}}
 
 
 def _version_policy(settings: ModelSettings) -> dict[str, Any]:

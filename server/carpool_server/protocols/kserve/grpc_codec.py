@@ -23,7 +23,7 @@ from carpool_server.protocols.kserve.inference import (
     target,
 )
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
-from carpool_server.protocols.kserve.outputs import requested_outputs
+from carpool_server.protocols.kserve.outputs import reply_layout, requested_outputs
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
@@ -74,7 +74,8 @@ class InferDecoder:
 def encode_response(
     inference: Inference, result: Result, version: ServedVersion, request_id: bytes
 ) -> bytes:
-    head, starts = _reply_pieces(result.layout, result.names, version.name, version.number)
+    layout = reply_layout(inference.header, result.layout, version)
+    head, starts = _reply_pieces(layout, result.names, version.name, version.number)
     if not head or inference.typed_reply or inference.classes:
         pieces = _built_reply(inference, result, version)
     else:

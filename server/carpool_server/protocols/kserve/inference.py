@@ -77,6 +77,8 @@ def interpret(
     header = Header(
         api, to.model, layout, to.version, to.label, signature, fetches, (), _UNMARKED_LEVEL - level
     )
+    if any(tensor.shape[-1:] == (1,) and len(tensor.shape) < 3 for tensor in layout):
+        header = header._replace(spare_ones=True)
     return Inference(header, whole_number(parameters, "timeout") / 1e6, classes)
 
 

@@ -23,7 +23,7 @@ from carpool_server.protocols.kserve.inference import (
     whole_number,
 )
 from carpool_server.protocols.kserve.outputs import requested_outputs
-from carpool_server.serving.served import ServedSignature, ServedVersion
+from carpool_server.serving.served import ServedVersion
 
 T = TypeVar("T")
 
@@ -72,8 +72,9 @@ def decode(to: Target, body: bytes, length: int, limit: int) -> RestInference:
     )
 
 
-def decode_bare(to: Target, body: bytes, signature: ServedSignature) -> RestInference:
+def decode_bare(to: Target, body: bytes, version: ServedVersion) -> RestInference:
     """A body with no JSON is one row of the model's only input."""
+    signature = version.signature()
     if len(signature.spec.inputs) != 1:
         raise InvalidInput(
             f"a body with no JSON is one input, and the model has {len(signature.spec.inputs)}"
@@ -81,7 +82,7 @@ def decode_bare(to: Target, body: bytes, signature: ServedSignature) -> RestInfe
     [(name, spec)] = signature.spec.inputs.items()
     is_strings = spec.dtype in STRING_DTYPES
     count = 1 if is_strings else len(body) // NUMPY_DTYPES[spec.dtype].itemsize
-    tensor = TensorInfo(name, spec.dtype, _bare_shape(name, spec, count, signature))
+    tensor = TensorInfo(name, spec.dtype, _bare_shape(name, spec, count, version))
     layout, buffers = arrange([(tensor, strings_buffer([body]) if is_strings else body)])
     return RestInference(interpret(API, to, layout, {}, ()), buffers)
 
@@ -184,11 +185,9 @@ def _from_json(tensor: TensorInfo, data: Any) -> Buffer:
     return buffer_of(array)
 
 
-def _bare_shape(
-    name: str, spec: TensorSpec, count: int, signature: ServedSignature
-) -> tuple[int, ...]:
+def _bare_shape(name: str, spec: TensorSpec, count: int, version: ServedVersion) -> tuple[int, ...]:
     shape = list((None,) if spec.shape is None else spec.shape)
-    if has_batch_dimension(signature) and len(shape) > 1:
+    if has_batch_dimension(version) and len(shape) > 1:
         shape[0] = 1
     if shape.count(None) > 1:
         raise InvalidInput(f"a body with no JSON cannot give the shape of input {name!r} ({spec})")

@@ -7,25 +7,40 @@ import numpy as np
 
 from carpool_batching import InvalidInput, Result
 from carpool_batching.core.dtypes import STRING_DTYPES, Array
-from carpool_batching.core.layout import Buffer, TensorInfo
+from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_server.protocols.common.buffers import strings_buffer
 from carpool_server.protocols.kserve.describe import has_batch_dimension
 from carpool_server.protocols.kserve.inference import Inference
+from carpool_server.serving.columns import without_spare_ones
+from carpool_server.serving.gateway import Header
 from carpool_server.serving.served import ServedVersion
 
 # Each class is a Python string, made on a thread that others are waiting for.
 _MAX_CLASSES = 2**20
 
 
+def reply_layout(header: Header, layout: Layout, version: ServedVersion) -> Layout:
+    """A caller that sends [N, 1] for [N] expects its answers so too, as Triton gives them."""
+    if header.spare_ones and _sends_columns(header, version):
+        return tuple(t._replace(shape=(*t.shape, 1)) if len(t.shape) == 1 else t for t in layout)
+    return layout
+
+
+def _sends_columns(header: Header, version: ServedVersion) -> bool:
+    fed = without_spare_ones(header.layout, version, header.signature)
+    return any(own.shape and own != sent for own, sent in zip(fed, header.layout, strict=True))
+
+
 def requested_outputs(
     inference: Inference, result: Result, version: ServedVersion
 ) -> list[tuple[TensorInfo, Buffer]]:
-    outputs = {t.name: (t, buffer) for t, buffer in zip(result.layout, result.buffers, strict=True)}
+    layout = reply_layout(inference.header, result.layout, version)
+    outputs = {t.name: (t, buffer) for t, buffer in zip(layout, result.buffers, strict=True)}
     for name, count in inference.classes.items():
         tensor, buffer = outputs[name]
         if tensor.dtype in (*STRING_DTYPES, "bool", "complex64", "complex128"):
             raise InvalidInput(f"output {name!r} is {tensor.dtype}; classification needs scores")
-        by_row = has_batch_dimension(version.signature(inference.header.signature))
+        by_row = has_batch_dimension(version, inference.header.signature)
         rows = tensor.shape[:1] if by_row and len(tensor.shape) > 1 else ()
         width = math.prod(tensor.shape[len(rows) :])
         top = TensorInfo(name, "string", (*rows, min(count, width)))

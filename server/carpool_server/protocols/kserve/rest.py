@@ -92,7 +92,7 @@ class RestService:
         body, header = await read_body(request), request.headers.get(JSON_LENGTH_HEADER)
         length = json_codec.json_length(header, body)
         if header is not None and not length:
-            return json_codec.decode_bare(to, body, self._registry.resolve(*to).signature())
+            return json_codec.decode_bare(to, body, self._registry.resolve(*to))
         limit = request.client_max_size
         return await off_loop(len(body), json_codec.decode, to, body, length, limit)
 

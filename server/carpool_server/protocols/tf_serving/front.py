@@ -33,6 +33,8 @@ class Options:
     check_method_names: bool = False
     """Whether a signature is refused for a call that its method name does not declare."""
     rest_timeout_s: float = math.inf
+    tell_readiness: bool = False
+    """Whether a model's status has KServe's `name` and `ready`, which TF Serving's type lacks."""
     allow_cors: bool = False
     metrics: Recorder | None = None
 

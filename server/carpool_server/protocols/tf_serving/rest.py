@@ -138,7 +138,17 @@ class _Rest:
         if not header.model:
             return {"models": [_listed(e) for _, e in sorted(self._registry.entries.items())]}
         number = self._front.resolve(header).number if header.label else header.version
-        return _as_json(describe.model_status(self._registry, header.model, number))
+        status = _as_json(describe.model_status(self._registry, header.model, number))
+        if self._options.tell_readiness and number is None:
+            status |= {"name": header.model, "ready": self._is_ready(header.model)}
+        return status
+
+    def _is_ready(self, model: str) -> bool:
+        try:
+            self._registry.resolve_ready(model)
+        except SessionError:
+            return False
+        return not self._front.gateway.draining
 
 
 def _listed(entry: ModelEntry) -> dict[str, Any]:

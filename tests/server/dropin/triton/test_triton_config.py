@@ -12,9 +12,10 @@ from carpool_server.models.discovery.scanner import Scanner
 from carpool_server.models.discovery.tree import LocalTree
 from carpool_server.settings import ServerSettings, SettingsError, read_model_settings
 from support.folders import summary, write
+from support.kserve import Triton
 from support.lifecycle import driven
-from support.loading import served
-from support.models import half_plus_two, save_graph, tensor
+from support.loading import PythonModel, served
+from support.models import half_plus_two, identity, save_graph, tensor
 
 TENSORS = """
 input [{ name: "x" data_type: TYPE_FP32 dims: [ 16 ] }]
@@ -136,7 +137,7 @@ def test_each_ignored_field_gets_one_warning(read, caplog):
         {parameter("session.a.b.c", 1)}
     """)
     assert sorted(record.getMessage().split("'")[1] for record in caplog.records) == [
-        *("dynamic_batching.preferred_batch_size", "input.format", "instance_group.count", "name"),
+        *("dynamic_batching.preferred_batch_size", "instance_group.count", "name"),
         *("optimization.cuda", "parameters.session.a.b.c"),
     ]
 
@@ -150,6 +151,8 @@ def test_each_ignored_field_gets_one_warning(read, caplog):
         ('backend: "python"', "Python backend"),
         ('backend: "pytorch" runtime: "model.py"', "Python backend"),
         ('backend: "vllm"', "vllm"),
+        ('backend: "ONNX"', 'write backend: "onnxruntime"'),
+        ('platform: "torchscript"', 'write backend: "pytorch"'),
         ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch"),
         ('batch_input { target_name: "n" }', "batch_input"),
         ('output { name: "x" is_shape_tensor: true }', "is_shape_tensor"),
@@ -256,9 +259,9 @@ def test_a_triton_repository_serves_its_clients(classifier):
 
 
 def test_a_warmup_sample_that_does_not_fit_fails_the_load(classifier):
-    np.float32([1, 2, 3]).tofile(classifier / "warmup" / "one")
+    (classifier / "warmup" / "one").write_bytes(b"")
     with served(classifier) as m:
-        assert "has 3 values, which do not fill [2, 1]" in m.error
+        assert "has 0 values, which do not fill [1]" in m.error
 
 
 def test_the_files_that_it_names_are_fetched_with_it(classifier):
@@ -303,3 +306,92 @@ def test_no_other_format_stands_in_for_the_backends(tmp_path, read, backend, cho
 def test_a_comment_ends_with_its_line(read, end):
     settings = read(f"# mine{end}max_batch_size: 8{end}", f"# mine{end}attrs.a = 1{end}")
     assert (settings.batching.max_batch_size, settings.attrs) == (8, {"a": 1})
+
+
+def scaled(folder, config):
+    """y = x * k and total = sum(y), where k and total are scalars."""
+    save_graph(
+        folder / "1" / "model.onnx",
+        [make_node("Mul", ["x", "k"], ["y"]), make_node("ReduceSum", ["y"], ["total"], keepdims=0)],
+        [tensor("x", "float32", (None,)), tensor("k", "float32", ())],
+        [tensor("y", "float32", (None,)), tensor("total", "float32", ())],
+    )
+    return write(folder, "config.pbtxt", content=config)
+
+
+def fp32(side, name, dims, more=""):
+    return f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: {dims} {more} }}\n'
+
+
+@pytest.mark.parametrize("kind", ["grpc", "http"])
+def test_a_scalar_is_declared_as_one_element(tmp_path, kind):
+    config = fp32("input", "x", [-1]) + fp32("input", "k", [1]) + fp32("output", "total", [1])
+    with served(scaled(tmp_path, config)) as m, Triton(m.server, kind) as client:
+        result = client.run("m", {"x": np.float32([1, 2]), "k": np.float32([3])})
+        assert result.as_numpy("total").tolist() == [9]
+
+
+@pytest.mark.parametrize("kind", ["grpc", "http"])
+def test_with_no_config_one_dimension_may_come_as_a_column(tmp_path, kind):
+    with served(scaled(tmp_path, "")) as m, Triton(m.server, kind) as client:
+        for x, y in [([[1], [2]], [[3], [6]]), ([1, 2], [3, 6]), ([[4]], [[12]]), ([4], [12])] * 2:
+            result = client.run("m", {"x": np.float32(x), "k": np.float32([3])})
+            assert result.as_numpy("y").tolist() == y
+        with pytest.raises(triton.InferenceServerException, match="has shape"):
+            client.run("m", {"x": np.float32([[1, 2]]), "k": np.float32([3])})
+
+
+@pytest.mark.parametrize("kind", ["grpc", "http"])
+@pytest.mark.parametrize(("most", "dims", "top"), [(0, [-1, 4], (1,)), (8, [4], (2, 1))])
+def test_the_config_is_reported_as_it_was_written(tmp_path, kind, most, dims, top):
+    identity(tmp_path / "1" / "model.onnx", "float32", (None, 4))
+    config = fp32("input", "x", dims, "format: FORMAT_NHWC") + parameter("mean", 0.5)
+    config += fp32("output", "y", dims, 'label_filename: "labels.txt"') + f"max_batch_size: {most}"
+    write(tmp_path, "config.pbtxt", content=config)
+    write(tmp_path, "labels.txt", content="a\nb\nc\nd")
+    with served(tmp_path) as m, Triton(m.server, kind) as client:
+        told = client.ask("get_model_config", "m")
+        told = told.get("config", told)
+        [x], [y] = told["input"], told["output"]
+        assert (told.get("max_batch_size", 0), [*map(int, x["dims"])]) == (most, dims)
+        assert (x["format"], y["label_filename"]) == ("FORMAT_NHWC", "labels.txt")
+        assert told["parameters"] == {"mean": {"string_value": "0.5"}}
+        feeds, wanted = {"x": np.ones((2, 4), np.float32)}, client.outputs("y", class_count=1)
+        assert client.run("m", feeds, outputs=wanted).as_numpy("y").shape == top
+
+
+@pytest.mark.parametrize(
+    ("head", "shape", "dims", "rows", "fed"),
+    [
+        ("", (None, 2), [2], 2, [[[1, 2], [1, 2]]]),
+        ("", (None,), [1], 2, [[1, 1]]),
+        ("", (2,), [2], 1, [[1, 2]]),
+        ("max_batch_size: 4", (None, 2), [2], 2, [[[1, 2], [1, 2]]]),
+        ("max_batch_size: 0", (None, 2), [1, 2], 1, [[[1, 2]]]),
+        ("max_batch_size: 4", (None, 2), [7], 0, []),
+    ],
+)
+def test_warmup_feeds_what_triton_would(tmp_path, head, shape, dims, rows, fed):
+    model = PythonModel(tmp_path, x=("float32", shape), y=("float32", shape))
+    (model.folder / "warmup").mkdir()
+    (model.folder / "warmup" / "x").write_bytes(np.float32([1, 2, 3, 4, 5]).tobytes() + b"\n")
+    given = f'key: "x" value {{ data_type: TYPE_FP32 dims: {dims} input_data_file: "x" }}'
+    config = f"{head} model_warmup {{ batch_size: {rows} inputs {{ {given} }} }}"
+    with served(write(model.folder, "config.pbtxt", content=config), "batching.mode = 'off'") as m:
+        assert not m.error
+        assert [call["x"] for call in model.calls()] == fed
+
+
+def test_an_output_of_the_examples_size_names_the_line_that_frees_it(tmp_path):
+    """As in a LightGBM export, whose label is int64[1]."""
+    save_graph(
+        tmp_path / "model.onnx",
+        [make_node("ArgMax", ["x"], ["label"], axis=1, keepdims=0)],
+        [tensor("x", "float32", (None, 3))],
+        [tensor("label", "int64", (1,))],
+    )
+    with served(tmp_path) as m:
+        line = m.signature.note.partition(" put ")[2].removesuffix(" in carpool.toml.")
+    assert line == "outputs.label.shape = [-1]"
+    with served(tmp_path, line) as m:
+        assert m.signature.mode == "batch"

@@ -227,3 +227,12 @@ def test_the_backend_picks_what_is_downloaded(place, store):
 )
 def test_which_urls_are_a_hubs(url, expected):
     assert is_hub(url) == expected
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_hubs_providers_count_only_if_it_is_trusted(place, hub, trusted):
+    settings = b"execution.providers.Absent = { library = 'evil.so' }"
+    hub |= {"model.onnx": place.onnx, "carpool.toml": settings}
+    place.configure(f"models.m.trust_remote_code = {str(trusted).lower()}")
+    with place.serve(HUB) as server:
+        assert "no provider 'Absent'" in server.error("m") if trusted else server.answer("m") == 1

@@ -225,7 +225,7 @@ def test_200_open_streams_starve_neither_health_checks_nor_stopping(scripted):
         check = health_pb2_grpc.HealthStub(scripted.channel).Check
         health = check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
         assert health.status == health.SERVING
-        assert http_get(scripted.server, "/v2/health/ready") == ""
+        assert http_get(scripted.server, "/v2/health/ready") == '{"ready": true}'
         assert scripted.server.stop()
         assert {stream.rest()[1] for stream in streams} == {StatusCode.UNAVAILABLE}
         assert {stream.call.details() for stream in streams} == {"the server is shutting down"}
