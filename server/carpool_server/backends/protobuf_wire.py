@@ -7,7 +7,7 @@ request during a reload. This steps over them.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from carpool_protos.wire import VARINT, field_start, varint, walk
+from carpool_protos.wire import VARINT, field_start, read_varint, varint, walk
 
 
 class Field(NamedTuple):
@@ -45,7 +45,10 @@ class Message:
         for value in self.values(number):
             end = 0
             while end < len(value):
-                unsigned, end = _read_varint(value, end)
+                try:
+                    unsigned, end = read_varint(value, end)
+                except IndexError:
+                    raise ValueError("it ends in the middle of a number") from None
                 found.append(unsigned - (unsigned >> 63 << 64))
         return found
 

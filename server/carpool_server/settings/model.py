@@ -107,6 +107,11 @@ class BatchingSettings(Table):
         default={},
         description="Inputs whose free dimensions may be padded, and with what: `ids = 0`.",
     )
+    pad_all: StrictBool = Field(
+        default=False,
+        description="With no `pad`: pad every input with zeros and trim the outputs, if the check "
+        "shows that this changes no answer.",
+    )
     trim: dict[str, Text] = Field(
         default={},
         description="Outputs to cut back to the caller's own length of an input: "

@@ -1,6 +1,5 @@
 """`BatchingParameters` as Carpool's settings."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,6 @@ from carpool_server.dropin.text_proto import File, read_text_proto
 from carpool_server.protocols.tf_serving.messages import BatchingParameters
 from carpool_server.settings import Layer, ModelSettings, SettingsError
 from carpool_server.settings.layers import combine
-
-logger = logging.getLogger(__name__)
 
 PER_VERSION_FILE = "batching_params.pbtxt"
 _MOST_ROWS = 2**31 - 1
@@ -42,17 +39,12 @@ def read_batching(file: File | None) -> tuple[dict[str, Any], int]:
         )
     if sizes and sizes[-1] > per_run:
         sizes = [*(size for size in sizes if size < per_run), per_run]
-    if given.pad_variable_length_inputs:
-        logger.warning(
-            "%s: pad_variable_length_inputs is ignored, so requests of different shapes run in "
-            "different batches; [batching.pad] in a model's carpool.toml merges them",
-            file,
-        )
     table = {
         "mode": "prefer_batch",
         "max_batch_size": per_run,
         "allowed_batch_sizes": sizes,
         "batch_timeout_ms": numbers["batch_timeout_micros"] / 1000,
+        "pad_all": given.pad_variable_length_inputs,
         "max_queued_rows": min(_MOST_ROWS, per_run * (numbers["max_enqueued_batches"] or 1)),
     }
     Layer(str(file), {"batching": table}).check(ModelSettings)

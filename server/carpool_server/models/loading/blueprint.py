@@ -59,6 +59,19 @@ class Blueprint:
     def in_mode(self, mode: Mode, note: str, verdict: Verdict | None = None) -> Self:
         return replace(self, mode=mode, note=note, verdict=verdict)
 
+    def paddings(self) -> list[Self]:
+        """The ways to pad every input that are worth a check: with its outputs trimmed, and not."""
+        inputs, outputs = (
+            [name for name, x in tensors.items() if x.shape is None or None in x.shape[1:]]
+            for tensors in (self.spec.inputs, self.spec.outputs)
+        )
+        if not inputs or self.options.pad or not self.settings.batching.pad_all:
+            return []
+        zeros: dict[str, float | str | bytes] = {"string": "", "bytes": b"", "bool": False}
+        pad = {name: zeros.get(self.spec.inputs[name].dtype, 0) for name in inputs}
+        trims = [dict.fromkeys(outputs, inputs[0]), {}] if outputs else [{}]
+        return [replace(self, options=replace(self.options, pad=pad, trim=trim)) for trim in trims]
+
     @property
     def is_trusted(self) -> bool:
         """Whether the settings ask for merging even with no evidence."""

@@ -29,16 +29,26 @@ def choose_mode(
         )
     if not blueprint.settings.batching.safety_check:
         return mode_for(blueprint, Verdict(Finding.UNVERIFIED, "safety_check is off"))
+    for padded in blueprint.paddings():
+        if (verdict := _checked(padded, session, samples)).finding is Finding.SAFE:
+            return mode_for(padded, verdict)
+    chosen = mode_for(blueprint, _checked(blueprint, session, samples))
+    if blueprint.paddings():
+        note = f"{chosen.note} They are not padded, because {verdict.reason}."
+        return chosen.in_mode(chosen.mode, note, chosen.verdict)
+    return chosen
+
+
+def _checked(blueprint: Blueprint, session: Session, samples: Sequence[Tensors] | None) -> Verdict:
     # Samples are what an owner gives to keep other values from code that may have effects.
     may_vary = samples is None or blueprint.effect_free
-    verdict = check_batch_safety(
+    return check_batch_safety(
         blueprint.adapt(session, "batch"),
         blueprint.options,
         samples=samples,
         precision=blueprint.precision,
         extremes=blueprint.extremes if may_vary else Extremes.NONE,
     )
-    return mode_for(blueprint, verdict)
 
 
 def _remedy(spec: SessionSpec) -> str:

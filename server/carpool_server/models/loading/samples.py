@@ -90,7 +90,7 @@ def _read_raw(path: Path, dtype: str, most: int) -> Array:
     check_sample_size(path.stat().st_size)
     data, end = path.read_bytes(), 0
     if dtype in STRING_DTYPES:
-        strings = []
+        strings: list[bytes] = []
         while end < len(data) and len(strings) < most:
             start = end + 4
             end = start + int.from_bytes(data[end:start], "little")

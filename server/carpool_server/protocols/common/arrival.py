@@ -31,7 +31,7 @@ class Arrival:
         if isinstance(error, SessionError):
             api, model, _, version, label, *_ = self.header
             self.gateway.count_refusal(
-                api, error, model, version, label, request_id=self.request_id
+                api, error, model, version, label, self.header.signature, request_id=self.request_id
             )
             if self.reword:
                 raise self.reword(self.header, error) from None

@@ -235,9 +235,9 @@ def test_batching_parameters_that_cannot_be_used(tmp_path, text, words):
         read_batching(written(tmp_path, text))
 
 
-def test_padding_is_a_warning(tmp_path, caplog):
-    read_batching(written(tmp_path, "pad_variable_length_inputs: true"))
-    assert "pad_variable_length_inputs is ignored" in caplog.text
+def test_padding_is_asked_for(tmp_path):
+    table, _ = read_batching(written(tmp_path, "pad_variable_length_inputs: true"))
+    assert table["pad_all"]
 
 
 @pytest.mark.parametrize(

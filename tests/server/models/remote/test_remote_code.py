@@ -230,9 +230,10 @@ def test_which_urls_are_a_hubs(url, expected):
 
 
 @pytest.mark.parametrize("trusted", [False, True])
-def test_a_hubs_providers_count_only_if_it_is_trusted(place, hub, trusted):
+def test_a_hubs_providers_count_only_if_it_is_trusted(place, hub, trusted, caplog):
     settings = b"execution.providers.Absent = { library = 'evil.so' }"
     hub |= {"model.onnx": place.onnx, "carpool.toml": settings}
     place.configure(f"models.m.trust_remote_code = {str(trusted).lower()}")
     with place.serve(HUB) as server:
-        assert "no provider 'Absent'" in server.error("m") if trusted else server.answer("m") == 1
+        assert ("no provider 'Absent'" in caplog.text) == trusted
+        assert trusted or server.answer("m") == 1

@@ -140,7 +140,7 @@ def test_a_client_cannot_leave_a_root_that_is_a_url(rest):
         ({"model_platform": ""}, "use 'tensorflow'"),
         ({"model_platform": "onnx"}, "use 'tensorflow'"),
         ({"model_type": "TENSORFLOW"}, "both model_type and model_platform"),
-        ({"logging_config": {}}, "No request-logger-creator provided"),
+        ({"logging_config": {}}, "No request-logger-creator provided; remove that block"),
         ({"name": "../m"}, "a name is up to"),
         ({"version_labels": {"v": -1}}, "versions.labels.v"),
         ({"model_version_policy": {"specific": {}}}, "versions.specific"),

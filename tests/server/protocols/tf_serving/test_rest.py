@@ -97,7 +97,8 @@ def test_classify_and_regress(server):
 def test_status_metadata_and_the_list(server):
     status = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
     first, second = ({"version": number, **status} for number in "12")
-    assert reply(server, "half").json == {"model_version_status": [second, first]}
+    of_kserve = {"name": "half", "ready": True}
+    assert reply(server, "half").json == {"model_version_status": [second, first], **of_kserve}
     for path in ("half/versions/1", "half/labels/stable"):
         assert reply(server, path).json == {"model_version_status": [first]}
     assert reply(server, "broken").json["model_version_status"][0]["state"] == "END"
