@@ -110,6 +110,7 @@ clean:
 
 # TF Serving's client stubs ask for the GPU build of TensorFlow, so they come without dependencies.
 .venv-frameworks/.dev: pyproject.toml constraints.txt | .venv-frameworks/pyvenv.cfg
-	$(FRAMEWORKS)/python $(PIP_INSTALL) --editable '.[dev]' torch==2.13.0 tensorflow-cpu==2.22.0
+	$(FRAMEWORKS)/python $(PIP_INSTALL) --editable '.[dev,text]' torch==2.13.0 \
+		tensorflow-cpu==2.22.0 transformers==5.27.1 sentence-transformers==6.3.0 langchain-openai openvino
 	$(FRAMEWORKS)/python $(PIP_INSTALL) --no-deps tensorflow-serving-api
 	@touch $@

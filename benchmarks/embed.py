@@ -36,8 +36,10 @@ def sentences() -> list[Sequence[int]]:
     paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
     pieces = {piece for paragraph in paragraphs for piece in re.split(r"(?<=\.) ", paragraph)}
     prose = sorted(piece for piece in pieces if re.fullmatch(r"[A-Z][\w ,()-]{20,}\.", piece))
-    tokenizer = Tokenizer.from_file(str(from_minilm("tokenizer.json"))).compile()
-    encoded = (tokenizer.encode(text, padding=None, truncation=None).ids for text in prose)
+    tokenizer = Tokenizer.from_file(str(from_minilm("tokenizer.json")))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    encoded = (tokenizer.encode(text).ids for text in prose)
     return random.Random(0).sample([ids for ids in encoded if len(ids) <= MOST_TOKENS], SENTENCES)
 
 

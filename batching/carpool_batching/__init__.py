@@ -2,6 +2,7 @@
 
 from carpool_batching.core.cancellation import CancellationToken
 from carpool_batching.core.errors import Code, InvalidInput, SessionClosed, SessionError
+from carpool_batching.core.measure import Measure, RowLength
 from carpool_batching.core.observer import Drop, Observer, RunReport
 from carpool_batching.core.options import BatchingOptions, PoolOptions, Signature
 from carpool_batching.core.result import CloseReason, Result, RunMetadata
@@ -44,6 +45,7 @@ __all__ = [
     "Instances",
     "InvalidInput",
     "MapSession",
+    "Measure",
     "Observer",
     "ParallelMap",
     "PoolOptions",
@@ -51,6 +53,7 @@ __all__ = [
     "QueuedSession",
     "Replicas",
     "Result",
+    "RowLength",
     "RunMetadata",
     "RunOptions",
     "RunReport",

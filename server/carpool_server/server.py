@@ -22,7 +22,7 @@ from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
 from carpool_server.observability.turned_away import TurnedAway
-from carpool_server.protocols import kserve, native, tf_serving
+from carpool_server.protocols import kserve, native, text, tf_serving
 from carpool_server.serving.access import Access
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
@@ -125,6 +125,7 @@ class Server:
             Endpoints(probes=HEALTH_METHODS),
             operator_endpoints(self.health, self.metrics, self.status),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
+            text.endpoints(self.gateway, self.health, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
             self._tf_serving_endpoints(),
         ]
@@ -138,7 +139,8 @@ class Server:
         options = tf_serving.Options(
             max_request_bytes=settings.max_request_bytes, tell_readiness=True
         )
-        return tf_serving.endpoints(self.gateway, reloader.handle_request, options)
+        own = tf_serving.endpoints(self.gateway, reloader.handle_request, options)
+        return text.with_model_list(self.gateway, own)
 
     def start(self) -> Self:
         """Opens both ports and returns. Models go on loading until `registry.started` is set."""

@@ -13,16 +13,13 @@ import grpc
 import numpy as np
 import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
 from PIL import Image
-from tokenizers import Tokenizer, Truncation
 
 from carpool_client import CarpoolError, Client
 from support.servers import metric, server_process
 
 ROOT = Path(__file__).parents[2]
 DIGITS = ROOT / "examples/digits"
-MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 def readme(example):
@@ -94,33 +91,6 @@ def test_a_bad_image_is_named_by_its_row(image_server, bad):
         client.run("read_digits", {"jpeg": [as_jpeg(SAMPLES[0]), bad]})
     assert raised.value.code is grpc.StatusCode.INVALID_ARGUMENT
     assert "node 'decoder': row 1: this is not a whole JPEG image" in str(raised.value)
-
-
-def embed_directly(texts):
-    """Each text alone, so with no padding, and with none of the example's code."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json")).compile()
-    model = onnxruntime.InferenceSession(hf_hub_download(MINILM, "onnx/model.onnx"))
-    for text in texts:
-        ids = np.array([tokenizer.encode(text, padding=None, truncation=Truncation(256)).ids])
-        feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-        mean = model.run(["last_hidden_state"], feeds)[0][0].mean(axis=0)
-        yield mean / np.linalg.norm(mean)
-
-
-@pytest.mark.downloads
-@pytest.mark.timeout(600)
-def test_embeddings_match_the_same_steps_run_directly(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    texts = [" ".join(["we share a ride"] * (n % 5) + [f"number {n}"]) for n in range(60)]
-    texts += ["", "Fahrgemeinschaft für 通勤 🚗", "far too long " * 400]
-    expected = list(embed_directly(texts))
-    with serving_example("text_embedding") as server, Client(server.grpc_address) as client:
-        printed = client_prints("text_embedding", server)
-        together = client.run("embed", {"text": texts})["embedding"]
-        apart = [out["embedding"][0] for out in client.map("embed", ({"text": [t]} for t in texts))]
-    np.testing.assert_allclose(together, expected, atol=1e-5)
-    np.testing.assert_allclose(apart, expected, atol=1e-5)
-    assert printed in readme("text_embedding")
 
 
 def test_the_library_example_in_the_manual_prints_what_it_says(capsys):

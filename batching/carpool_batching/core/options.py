@@ -43,6 +43,8 @@ class BatchingOptions:
     """Inputs whose free dimensions may be padded, and with what."""
     trim: Mapping[str, str] = field(default_factory=dict)
     """Outputs to cut back to the caller's own length of an input."""
+    group_by_length: bool = False
+    """Whether rows differ in length even without `pad`. A spec's `measure` turns it on."""
     rerun_failed: bool = True
     """Whether a failed batch is run again in parts, to answer the requests not at fault."""
     policy: "Callable[[BatchingOptions], Any] | None" = None

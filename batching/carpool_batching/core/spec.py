@@ -10,6 +10,7 @@ import numpy.typing as npt
 from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES
 from carpool_batching.core.errors import InvalidInput
 from carpool_batching.core.layout import Layout, TensorInfo
+from carpool_batching.core.measure import Measure
 
 
 @dataclass(frozen=True, init=False)
@@ -102,6 +103,10 @@ class SessionSpec:
     """Rows that it is known to take, as lists by input. Made-up inputs come from them."""
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
     """By output, where the model itself has them."""
+    note: str = field(default="", kw_only=True)
+    """What people should know of how it runs, in a sentence."""
+    measure: Measure | None = field(default=None, kw_only=True, compare=False)
+    """With one, rows of strings are queued by their lengths."""
 
     def why_not_batchable(self) -> str | None:
         """Says what keeps requests from being merged; `None` if rows are declared independent."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from carpool_batching.core.cancellation import CancellationToken
+from carpool_batching.core.dtypes import as_strings
 from carpool_batching.core.errors import SessionError
 from carpool_batching.core.layout import Buffer, Layout, with_rows
 from carpool_batching.core.options import BatchingOptions
@@ -158,3 +159,16 @@ class CallbackTask(Task):
         if self._token is not None:
             self._token.forget(self.cancel)
         self._on_done(outcome)
+
+
+def settle_strings(task: Task) -> None:
+    """Makes a task's strings the kind that its plan says, and counts their size.
+
+    It happens before the task is queued, so that bad UTF-8 fails no batch.
+    """
+    buffers, task.nbytes = list(task.buffers), task.plan.nbytes
+    for index in task.plan.strings:
+        name, dtype, _ = task.plan.layout[index]
+        buffers[index] = as_strings(name, buffers[index], dtype)
+        task.nbytes += sum(map(len, buffers[index]))
+    task.buffers = buffers

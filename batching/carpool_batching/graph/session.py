@@ -13,14 +13,14 @@ from carpool_batching.core.options import BatchingOptions
 from carpool_batching.core.result import CloseReason
 from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions
 from carpool_batching.core.spec import SessionSpec
-from carpool_batching.core.task import Outcome, Plan, Task
+from carpool_batching.core.task import Outcome, Plan, Task, settle_strings
 from carpool_batching.graph.definition import Graph
 from carpool_batching.graph.instance import GraphPlan, Instance
 from carpool_batching.graph.pins import Pins
 from carpool_batching.graph.traversal import Traversal
 from carpool_batching.scheduling.scheduled import ScheduledSession
 from carpool_batching.scheduling.scheduler import Scheduler
-from carpool_batching.wrappers.queued import DEFAULT_BATCHING, checked_plan, settle_strings
+from carpool_batching.wrappers.queued import DEFAULT_BATCHING, checked_plan
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class GraphSession(ScheduledSession):
         plan = checked_plan(self.spec, layout, fetches, targets, options)
         key = repr((options.pool, sorted(options.parameters.items())))
         plan = replace(plan, options=self._options, key=key)
-        known = {field.name: getattr(plan, field.name) for field in fields(plan)}
+        known = {field.name: getattr(plan, field.name) for field in fields(plan) if field.init}
         return GraphPlan(program=self._instance.program(plan.fetches, targets), **known)
 
     def enqueue(self, task: Task) -> None:

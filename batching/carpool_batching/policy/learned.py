@@ -40,7 +40,7 @@ class LearnedPolicy(Policy):
         self.costs = CostModel(options)
         self._demand = Demand()
         self._sizer = Sizer(options, self.costs)
-        self._grouper = Grouper(options) if options.pad else None
+        self._grouper = Grouper(options) if options.pad or options.group_by_length else None
         self._pacer = Pacer(self.costs, self._demand)
         self._deadlines = DeadlineKeeper(self.costs, self._sizer)
         self._first_ended = math.inf

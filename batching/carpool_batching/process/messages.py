@@ -133,7 +133,8 @@ def _plain(value: Any) -> object:
         fields = {"dtype": value.dtype, "shape": value.dims}
         return fields | {"max_shape": value.max_shape, "optional": value.optional}
     if isinstance(value, SessionSpec):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        names = [field.name for field in dataclasses.fields(SessionSpec) if field.name != "measure"]
+        return {name: getattr(value, name) for name in names}
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "item"):  # A numpy scalar.

@@ -100,6 +100,10 @@ class Dispatcher:
             self._backlog.release(task)
         self.deliver([(task, outcome)])
 
+    def drop_held(self, task: Task, reason: Drop) -> None:
+        self._observer.on_drop(reason)
+        self.release(task, reason.error())
+
     def run_in_line(self, task: Task) -> None:
         """Runs a task alone on this thread, past the queue, or raises why not."""
         with self._lock:

@@ -16,7 +16,7 @@ from carpool_batching.core.options import DEFAULT_POOL, BatchingOptions, Signatu
 from carpool_batching.core.padding import Padding
 from carpool_batching.core.result import Result
 from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session
-from carpool_batching.core.task import Plan, Task
+from carpool_batching.core.task import Plan, Task, settle_strings
 from carpool_batching.policy import Instances
 from carpool_batching.scheduling.dispatcher import Dispatcher
 from carpool_batching.scheduling.scheduler import Scheduler
@@ -26,7 +26,6 @@ from carpool_batching.wrappers.queued import (
     QueuedSession,
     common_rows,
     resized,
-    settle_strings,
 )
 
 logger = logging.getLogger(__name__)
@@ -60,6 +59,8 @@ class BatchingSession(QueuedSession):
         def settled(chosen: BatchingOptions) -> tuple[BatchingOptions, Padding | None]:
             if spec is not None and spec.stateful:
                 chosen = replace(chosen, rerun_failed=False)
+            if spec is not None and spec.measure:
+                chosen = replace(chosen, group_by_length=True)
             return chosen, Padding(chosen, spec) if chosen.pad or chosen.trim else None
 
         self._declared = {
@@ -119,6 +120,9 @@ class BatchingSession(QueuedSession):
         piece_rows = plan.max_rows
         if plan.strings:
             settle_strings(task)
+            if self._measurer and plan.rows:
+                self._measurer.add(task)
+                return
             if plan.merges and task.nbytes > plan.options.max_batch_bytes:
                 piece_rows = plan.options.rows_per_run(_largest_row_bytes(task))
         if plan.rows <= piece_rows or not plan.merges:

@@ -13,11 +13,10 @@ from carpool_batching.core.errors import Code, SessionError, as_outcome
 from carpool_batching.core.layout import Buffer, Layout
 from carpool_batching.core.observer import Drop
 from carpool_batching.core.result import Result, RunMetadata
-from carpool_batching.core.task import Outcome, Plan, Task
+from carpool_batching.core.task import Outcome, Plan, Task, settle_strings
 from carpool_batching.scheduling.dispatcher import Dispatcher
 from carpool_batching.scheduling.merging import join
 from carpool_batching.scheduling.scheduler import Scheduler
-from carpool_batching.wrappers.queued import settle_strings
 
 
 class FanOut(ABC):
@@ -52,6 +51,10 @@ class FanOut(ABC):
     def start(self, in_flight: int) -> None:
         """Raises if the request is refused."""
         self._dispatcher.hold(self.request)
+        self.launch(in_flight)
+
+    def launch(self, in_flight: int) -> None:
+        """`start`, for a request that is already held."""
         self.request.on_cancel(self._cancel)
         for _ in range(min(in_flight, self._count)):
             self._advance()
@@ -67,7 +70,7 @@ class FanOut(ABC):
                 self._ended = True
         if piece is None:
             request.forget(self._cancel)
-            self._dispatcher.release(request, self._error or self._join())
+            self._dispatcher.release(request, self._error or self.join())
             return
         try:
             settle_strings(piece)
@@ -114,7 +117,7 @@ class FanOut(ABC):
         for piece in live:
             piece.cancel()
 
-    def _join(self) -> Outcome:
+    def join(self) -> Outcome:
         results = [self._results[index] for index in range(self._count)]
         try:
             layout = self.joined_layout([result.layout for result in results])

@@ -9,7 +9,7 @@ from carpool_batching.core.observer import Observer
 from carpool_batching.core.options import DEFAULT_POOL, BatchingOptions
 from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session
 from carpool_batching.core.spec import SessionSpec, TensorSpec
-from carpool_batching.core.task import Plan, Task
+from carpool_batching.core.task import Plan, Task, settle_strings
 from carpool_batching.policy import Instances
 from carpool_batching.scheduling.dispatcher import Dispatcher
 from carpool_batching.scheduling.scheduler import Scheduler
@@ -19,7 +19,6 @@ from carpool_batching.wrappers.queued import (
     QueuedSession,
     common_rows,
     resized,
-    settle_strings,
 )
 
 

@@ -3,20 +3,21 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from carpool_batching.core.dtypes import STRING_DTYPES, as_strings
+from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.errors import Code, InvalidInput, SessionError
 from carpool_batching.core.layout import Layout
 from carpool_batching.core.observer import GuardedObserver, Observer
 from carpool_batching.core.options import DEFAULT_POOL, BatchingOptions, Signature
 from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session
 from carpool_batching.core.spec import SessionSpec
-from carpool_batching.core.task import Plan, Task
+from carpool_batching.core.task import Plan, Task, settle_strings
 from carpool_batching.policy import CostPoint, Instances
 from carpool_batching.scheduling.backlog import Backlog
 from carpool_batching.scheduling.dispatcher import Dispatcher
 from carpool_batching.scheduling.runner import Runner
 from carpool_batching.scheduling.scheduled import ScheduledSession
 from carpool_batching.scheduling.scheduler import Scheduler
+from carpool_batching.wrappers.measuring import Measurer
 
 DEFAULT_BATCHING = BatchingOptions()
 # No limit on bytes bounds the rows of empty tensors, and each piece of them costs a run.
@@ -58,6 +59,12 @@ class QueuedSession(ScheduledSession):
         self._runner = Runner(session, observer, self.scheduler.clock)
         backlog = Backlog(instances, declared=self._declared)
         self._dispatcher = Dispatcher(self.scheduler, backlog, self._runner, observer)
+        self._measurer: Measurer | None = None
+        # A pool without threads is stepped by hand, and its runs must not depend on ours.
+        if self.spec and self.spec.measure and self.scheduler.pool(pool).options.threads:
+            self._measurer = Measurer(
+                self.spec.measure, self._dispatcher, self.scheduler, 2 * instances.limit
+            )
 
     def prepare(
         self,
@@ -75,6 +82,9 @@ class QueuedSession(ScheduledSession):
     def enqueue(self, task: Task) -> None:
         if task.plan.strings:
             settle_strings(task)
+            if self._measurer and task.plan.rows:
+                self._measurer.add(task)
+                return
         self._dispatcher.add(task)
 
     def abort(self) -> None:
@@ -87,6 +97,8 @@ class QueuedSession(ScheduledSession):
     def close(self) -> None:
         """Refuses new requests, answers those accepted, then closes the wrapped session."""
         self._dispatcher.close()
+        if self._measurer:
+            self._measurer.close()
         self._session.close()
 
     def queued_rows(self) -> int:
@@ -131,19 +143,6 @@ def checked_plan(
         nbytes=sum(tensor.length for tensor in layout if tensor.dtype not in STRING_DTYPES),
         strings=tuple(i for i, tensor in enumerate(layout) if tensor.dtype in STRING_DTYPES),
     )
-
-
-def settle_strings(task: Task) -> None:
-    """Makes a task's strings the kind that its plan says, and counts their size.
-
-    It happens before the task is queued, so that bad UTF-8 fails no batch.
-    """
-    buffers, task.nbytes = list(task.buffers), task.plan.nbytes
-    for index in task.plan.strings:
-        name, dtype, _ = task.plan.layout[index]
-        buffers[index] = as_strings(name, buffers[index], dtype)
-        task.nbytes += sum(map(len, buffers[index]))
-    task.buffers = buffers
 
 
 def resized(plan: Plan, layout: Layout, rows: int) -> Plan:

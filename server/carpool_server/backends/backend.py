@@ -6,8 +6,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from carpool_batching import Session
+from carpool_batching import Session, SessionSpec
 from carpool_server.backends.options import LoadError, LoadOptions
+from carpool_server.backends.text import files as text_files
+from carpool_server.settings import ModelSettings
 
 # Frameworks read these as they are imported, which a Python model or `imports` may do first.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -23,14 +25,16 @@ class Backend:
     """The module of this package whose `load` does the work."""
     extra: str | None = None
     """The package that it needs beyond a plain install, and the extra that brings it."""
+    package: str | None = None
+    """That package, if the extra has another name."""
     is_graph: bool = False
     """Whether a model is a graph, from which `SessionSpec.stateful` is read and not guessed."""
 
     def load(self, path: Path, options: LoadOptions) -> dict[str, Session]:
         """Returns a session for each signature. Every failure is a `LoadError`."""
-        if self.extra and importlib.util.find_spec(self.extra) is None:
+        if (package := self.package or self.extra) and importlib.util.find_spec(package) is None:
             raise LoadError(
-                f"{path.name} needs {self.extra}, which is not installed: "
+                f"{path.name} needs {package}, which is not installed: "
                 f"pip install 'carpool-serving[{self.extra}]'"
             )
         try:
@@ -45,8 +49,20 @@ class Backend:
             raise LoadError(f"cannot load {path.name}: {type(error).__name__}: {error}") from error
         return sessions
 
+    def described(self, path: Path, options: LoadOptions, spec: SessionSpec) -> SessionSpec:
+        """Gives a spec back what it lost on its way from a worker process."""
+        if not (self.module.startswith("text.") and spec.examples):
+            return spec
+        module = importlib.import_module(f"{__package__}.{_TEXT.module}")
+        whole: SessionSpec = module.describe(path, options, spec)
+        return whole
+
 
 _ONNX = Backend("onnx", reentrant=True, module="onnx.model", is_graph=True)
+_ONNX_AND_TEXT = Backend("onnx", reentrant=True, module="text.beside", is_graph=True)
+_TEXT = Backend(
+    "text", reentrant=True, module="text.model", extra="text", package="tokenizers", is_graph=True
+)
 _PYTHON = Backend("python", reentrant=False, module="python.model")
 _BY_SUFFIX = {
     ".onnx": _ONNX,
@@ -62,8 +78,15 @@ MODEL_SUFFIXES = tuple(_BY_SUFFIX)
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 
 
-def backend_for(path: Path) -> Backend:
+def backend_for(path: Path, settings: ModelSettings | None = None) -> Backend:
     """Picks by the suffix of a file, or by the `saved_model.pb` in a folder."""
+    settings, is_onnx = settings or ModelSettings(), path.suffix.lower() == ".onnx"
+    if path.name in text_files.MAIN_FILES or (is_onnx and settings.text):
+        return _TEXT
+    if settings.text:
+        raise LoadError(f"[text] is for an ONNX file or safetensors weights, and not {path.name}")
+    if is_onnx and not settings.execution.backend and text_files.is_in_repository(path):
+        return _ONNX_AND_TEXT
     if path.is_dir():
         if any((path / name).exists() for name in SAVED_MODEL_FILES):
             return _TENSORFLOW

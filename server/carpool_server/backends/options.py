@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool_batching import TensorSpec
+from carpool_server.settings import TextSettings
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -39,10 +40,14 @@ class Frozen:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
+    name: str = ""
+    """The model's, for the log."""
     device: str = "cpu"
     """`cpu`, `cuda` or `cuda:N`."""
     intra_op_threads: int = 1
     """The most threads that one run may use."""
+    runs_at_once: int = 1
+    """The most threads that will be inside this copy together."""
     memory_arena: bool = True
     """Whether ONNX Runtime keeps the CPU memory of one run for the next."""
     providers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -59,6 +64,9 @@ class LoadOptions:
     """The outputs of a TorchScript model."""
     stateful: bool = False
     """Whether the settings say that the model keeps state, so that nothing need find out."""
+    text: TextSettings | None = None
+    cache_dir: Path | None = None
+    """Where to keep what is slow to make."""
     frozen: Frozen | None = None
     """How the files that are being loaded relate to the user's own."""
 

@@ -53,7 +53,12 @@ class ModelManager:
         self._catalog = Catalog(settings, flags, config_file, triton, self._after_refresh)
         hooks, timeout = hooks or LoadHooks(), settings.load_timeout_s
         load = partial(
-            attempt_load, registry=registry, scheduler=scheduler, hooks=hooks, timeout_s=timeout
+            attempt_load,
+            registry=registry,
+            scheduler=scheduler,
+            hooks=hooks,
+            timeout_s=timeout,
+            cache_dir=settings.cache_dir,
         )
         self._supervisor = Supervisor(self._catalog, load, timeout, registry)
 

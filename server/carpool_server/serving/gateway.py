@@ -13,7 +13,15 @@ from functools import partial
 from time import monotonic, time
 from typing import NamedTuple, TypeAlias
 
-from carpool_batching import Code, Result, ScheduledSession, Scheduler, SessionClosed, SessionError
+from carpool_batching import (
+    Code,
+    Result,
+    RunOptions,
+    ScheduledSession,
+    Scheduler,
+    SessionClosed,
+    SessionError,
+)
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
 from carpool_batching.core.task import Outcome, Plan, Task
@@ -47,6 +55,8 @@ class Header(NamedTuple):
     """Whether an earlier copy of the request may have run."""
     spare_ones: bool = False
     """Whether a shape may end in a 1 that the model's does not have."""
+    parameters: tuple[tuple[str, str | int | float | bool], ...] = ()
+    """For the model, as `RunOptions` has them."""
 
 
 class Route(NamedTuple):
@@ -219,22 +229,22 @@ class Gateway:
         # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
         routes = self._routes
         version = self.registry.resolve(header.model, header.version, header.label)
+        signature = header.signature or version.signature_taking(header.layout)
         if tryout := self.registry.tryout(version, header.version, header.label):
             credit = partial(_credit, tryout.candidate)
-            session = tryout.session(version, header.signature, self.registry.is_stateful, credit)
+            session = tryout.session(version, signature, self.registry.is_stateful, credit)
         else:
-            session = version.signature(header.signature).session
+            session = version.signature(signature).session
         may_run = [version, tryout.candidate] if tryout else [version]
         if header.repeat and any(self.registry.is_stateful(v, header.signature) for v in may_run):
             message = f"model {version.name!r} is stateful, and the request may already have run"
             raise SessionError(Code.FAILED_PRECONDITION, message)
         layout = header.layout
         if header.spare_ones:
-            layout = without_spare_ones(layout, version, header.signature)
-        plan = session.prepare(layout, header.fetches, header.targets)
-        route = Route(
-            version, session, plan, version.meter(header.api, header.signature), header, self
-        )
+            layout = without_spare_ones(layout, version, signature)
+        options = RunOptions(parameters=dict(header.parameters))
+        plan = session.prepare(layout, header.fetches, header.targets, options)
+        route = Route(version, session, plan, version.meter(header.api, signature), header, self)
         if len(routes) >= _MAX_ROUTES:
             routes.clear()
         if not header.targets:  # Only the model can tell whether they are real, or any size at all.

@@ -13,6 +13,7 @@ from carpool_batching import (
     SessionSpec,
     Verdict,
 )
+from carpool_batching.core.layout import Layout
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.serving.holds import Holds
 from carpool_server.serving.meters import RequestMeter, VersionMeters
@@ -91,6 +92,13 @@ class ServedVersion:
         name = signature or self.default_signature
         is_named = len(self.signatures) > 1 and name in self.signatures
         return self.meters.requests[f"{api}/{name}" if is_named else api]
+
+    def signature_taking(self, layout: Layout) -> str:
+        """That of text, where a model that has always taken token ids is sent text. Else none."""
+        names = {tensor.name for tensor in layout}
+        specs = ((name, signature.spec) for name, signature in self.signatures.items())
+        fitting = (n for n, spec in specs if spec.measure and names and names <= spec.inputs.keys())
+        return next(fitting, "")
 
     def queued_rows(self) -> int:
         return sum(queue.queued_rows() for queue in self._queues)

@@ -12,6 +12,7 @@ from carpool_server.settings.model import (
 from carpool_server.settings.reading import read_model_settings, read_server_settings
 from carpool_server.settings.server import ConfiguredModel, PoolSettings, ServerSettings
 from carpool_server.settings.tensors import InputSettings, OutputSettings
+from carpool_server.settings.text import TextSettings
 from carpool_server.settings.warmup import WarmupInput, WarmupRequest, WarmupSettings
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "PoolSettings",
     "ServerSettings",
     "SettingsError",
+    "TextSettings",
     "VersionSettings",
     "WarmupInput",
     "WarmupRequest",

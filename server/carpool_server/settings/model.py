@@ -20,6 +20,7 @@ from carpool_server.settings.fields import (
 )
 from carpool_server.settings.graph import GraphSettings
 from carpool_server.settings.tensors import InputSettings, OutputSettings
+from carpool_server.settings.text import TextSettings
 from carpool_server.settings.triton import TritonModelSettings
 from carpool_server.settings.warmup import WarmupSettings
 
@@ -284,6 +285,11 @@ class ModelSettings(Table):
     )
     outputs: dict[str, OutputSettings] = Field(
         default={}, description="Corrects or reshapes an output, or declares it for TorchScript."
+    )
+    text: TextSettings | None = Field(
+        default=None,
+        description="What a [text model's](../guides/text.md) repository does not say. With this "
+        "table, an ONNX file takes text in place of token ids.",
     )
     triton: TritonModelSettings = Field(
         default=TritonModelSettings(), description="What Triton's clients are told of the model."

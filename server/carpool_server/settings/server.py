@@ -134,8 +134,8 @@ class ServerSettings(Table):
     )
     cache_dir: LocalPath | None = Field(
         default=None,
-        description="Where remote models are kept. Left out, it is `carpool` in "
-        "`$XDG_CACHE_HOME` or `~/.cache`.",
+        description="Where remote models and ONNX exports are kept. Left out, it is `carpool` "
+        "in `$XDG_CACHE_HOME` or `~/.cache`.",
     )
     model_management: StrictBool = Field(
         default=False, description="Whether clients may load, unload and reload models."

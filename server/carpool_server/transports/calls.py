@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from aiohttp.web import RouteDef
+from aiohttp.web import Response, RouteDef
 from google.protobuf.descriptor import ServiceDescriptor
 
 from carpool_batching import CancellationToken, SessionError
@@ -103,6 +103,8 @@ class Endpoints:
     """The routes whose page holds no data and asks for a token, so it goes with their 401."""
     management: Set[str] = frozenset()
     """The methods and route patterns that change what is served."""
+    refusals: Mapping[str, Callable[[SessionError], Response]] = field(default_factory=dict)
+    """For routes whose clients expect errors of their own shape, how to refuse a token."""
 
     @staticmethod
     def union(parts: Sequence["Endpoints"]) -> "Endpoints":
@@ -115,4 +117,5 @@ class Endpoints:
             probes={path for part in parts for path in part.probes},
             sign_in_pages={path for part in parts for path in part.sign_in_pages},
             management={path for part in parts for path in part.management},
+            refusals={path: shape for part in parts for path, shape in part.refusals.items()},
         )

@@ -33,7 +33,7 @@ def test_a_folder_is_a_model_only_with_a_saved_model_in_it(tmp_path):
 
 
 def test_another_suffix_lists_the_known_ones(tmp_path):
-    assert ".onnx, .py, .pt2, .pt" in load_error(tmp_path / "model.safetensors")
+    assert ".onnx, .py, .pt2, .pt" in load_error(tmp_path / "model.gguf")
 
 
 def test_a_missing_file(tmp_path):

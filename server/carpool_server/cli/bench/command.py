@@ -77,7 +77,7 @@ def bench(
         connection = Connection.of_flags(
             server, retries, tls, server_ca, server_name, client_cert, client_key, token_file
         )
-        target = find_target(connection, model, model_version, signature, fetches)
+        target = find_target(connection, model, model_version, signature, fetches, file)
         workload = prepare(target, file, whole_requests, length, timeout)
         results: list[tuple[Step, Tally]] = []
         for step, tally in sweep(workload, steps, processes):

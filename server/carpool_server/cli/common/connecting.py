@@ -12,6 +12,7 @@ from carpool_batching import InvalidInput, SessionSpec
 from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound, Tls
 from carpool_protos.credentials import read_tokens
 from carpool_server.cli.common.errors import UserError, did_you_mean
+from carpool_server.cli.common.text_models import text_signature
 from carpool_server.common.names import listed
 
 AnyClient = TypeVar("AnyClient", Client, AsyncClient)
@@ -82,9 +83,10 @@ def find_target(
     version: str | None,
     signature: str | None,
     fetches: Sequence[str] | None,
+    source: Path | None = None,
 ) -> Target:
     info = _describe(connection, model, version)
-    name = signature or info.default_signature
+    name = signature or text_signature(info, source) or info.default_signature
     if name not in info.signatures:
         wanted = f"signature {signature!r}" if signature else "default signature"
         raise UserError(

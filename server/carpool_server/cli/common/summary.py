@@ -47,7 +47,11 @@ def heading(version: ServedVersion, signature: str) -> str:
 def signature_lines(signature: ServedSignature) -> list[str]:
     sides = {"in": signature.spec.inputs, "out": signature.spec.outputs}
     tensors = [(side, name, _tensor(x)) for side in sides for name, x in sides[side].items()]
-    return [*table(tensors), f"Mode {signature.mode}. {signature.note}"]
+    return [
+        *table(tensors),
+        f"Mode {signature.mode}. {signature.note}",
+        *filter(None, [signature.spec.note]),
+    ]
 
 
 def _tensor(spec: TensorSpec) -> str:

@@ -109,7 +109,7 @@ def _signature_json(found: Findings) -> dict[str, Any]:
         "inputs": _tensors_json(signature.spec.inputs),
         "outputs": _tensors_json(signature.spec.outputs),
         "mode": signature.mode,
-        "note": signature.note,
+        "note": f"{signature.note} {signature.spec.note}".strip(),
         "safety": signature.verdict and _verdict_json(signature.verdict),
         "rates": [_curve_json(curve) for curve in found.curves],
         "batching_helps": {"answer": found.answer.word, "reason": found.answer.reason},

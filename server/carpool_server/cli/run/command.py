@@ -69,7 +69,7 @@ def run(
         connection = Connection.of_flags(
             server, retries, tls, server_ca, server_name, client_cert, client_key, token_file
         )
-        target = find_target(connection, model, model_version, signature, fetches)
+        target = find_target(connection, model, model_version, signature, fetches, source)
         job = Job(
             target.pinned(),
             source,

@@ -9,15 +9,27 @@ import numpy as np
 
 from carpool_batching import Finding, InvalidInput, SessionSpec, made_up_feeds
 from carpool_batching.core.dtypes import STRING_DTYPES
+from carpool_server.protocols.text.catalog import TextModel
 from carpool_server.serving.served import ServedSignature, ServedVersion
 
 # Past this many values, a request is generated and not spelled out, and a reply is cut short.
 _MOST_SPELLED_OUT = 128
+_TEXT_CALLS: dict[str, tuple[str, dict[str, object]]] = {
+    "embed": ("/v1/embeddings", {"input": "How do I share a ride to work?"}),
+    "rerank": (
+        "/v1/rerank",
+        {"query": "How do I get to work?", "documents": ["Add more salt.", "Take the bus."]},
+    ),
+    "classify": ("/predict", {"inputs": "I enjoyed the ride."}),
+}
 
 
 def example_call(versions: Sequence[ServedVersion], url: str) -> list[str]:
     """Prefers a signature that is known to take made-up inputs. Empty if JSON suits none."""
     newest = {version.name: version for version in versions}.values()
+    for version in newest:
+        if model := TextModel.of(version):
+            return ["Try it:", _text_command(model, url)]
     choices = [
         (_takes_made_up_inputs(version, signature), version, name)
         for version in newest
@@ -30,6 +42,13 @@ def example_call(versions: Sequence[ServedVersion], url: str) -> list[str]:
             continue
         return ["Try it:" if is_sure else "Try it, with values that the model takes:", command]
     return []
+
+
+def _text_command(model: TextModel, url: str) -> str:
+    path, fields = _TEXT_CALLS[model.spec.task]
+    body = json.dumps({"model": model.version.name, **fields})
+    cut = " | cut -c -300" if model.spec.task == "embed" else ""
+    return f"  curl -sS {shlex.quote(url + path)} -w '\\n' -d {shlex.quote(body)}{cut}"
 
 
 def _takes_made_up_inputs(version: ServedVersion, signature: ServedSignature) -> bool:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends.text.files import MAIN_FILES
 from carpool_server.common.names import listed
 from carpool_server.models.discovery.found import Fault
 from carpool_server.models.discovery.tree import Listing, split_suffix
@@ -55,6 +56,8 @@ def backend_of(name: str) -> str | None:
     """The backend for a file of this name, if it is a model's."""
     if name in (*SAVED_MODEL_FILES, "model.savedmodel"):
         return "tensorflow"
+    if name in MAIN_FILES:
+        return "text"
     return _BACKENDS.get(split_suffix(name)[1])
 
 

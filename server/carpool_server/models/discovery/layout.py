@@ -12,7 +12,7 @@ from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.common.names import NAME_RULE, name_from
-from carpool_server.models.discovery import formats
+from carpool_server.models.discovery import formats, text_files
 from carpool_server.models.discovery.found import (
     Fault,
     FoundModel,
@@ -112,6 +112,8 @@ class Finder:
             return True
         listing = formats.narrowed(listing, itself.permit.allows)
         if formats.choose_generic(listing) or is_hub_repository(folder, listing):
+            return False
+        if text_files.main_file(listing):
             return False
         if self._name or itself.settings_file or itself.triton_config:
             in_folders = [model for model in members if model.path.name in listing.folders]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from carpool_server.models.discovery import formats
+from carpool_server.models.discovery import formats, text_files
 from carpool_server.models.discovery.found import (
     Fault,
     FoundModel,
@@ -54,6 +54,8 @@ def locate(
             choice = formats.choose(formats.narrowed(tree.list(inside), counts), False)
         except OSError as error:
             return unreadable(inside, error)
+    if choice.fault and (main_file := text_files.main_file(listing)):
+        return f"{folder}/{main_file}"
     if choice.fault:
         return Problem(choice.fault, f"in {inside!r}, {choice.reason}")
     return f"{inside}/{choice.entry}"

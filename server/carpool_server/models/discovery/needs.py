@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends.text.files import CONFIG, MAIN_FILES, MODULES
+from carpool_server.models.discovery import text_files
 from carpool_server.models.discovery.found import FoundVersion
-from carpool_server.models.discovery.tree import Tree, split, split_suffix
+from carpool_server.models.discovery.model_file import HUB_ROOT
+from carpool_server.models.discovery.tree import LocalTree, Tree, split, split_suffix
 
 _SAVED_MODEL_PARTS = (*SAVED_MODEL_FILES, "variables", "assets")
 # TF Serving's warm-up records and batching parameters, which a version of any format may have.
@@ -36,11 +39,41 @@ class Needs:
     def _model_files(self, version: FoundVersion, path: Path) -> list[str]:
         text = str(path)
         suffix = split_suffix(split(text)[1])[1]
+        if path.name in MAIN_FILES:
+            return self._text_files(str(path.parent), with_weights=True)
+        if suffix == ".onnx" and (root := self._text_root(version, path)):
+            return self.follow(text) + self._text_files(root, with_weights=False)
         if suffix not in MODEL_SUFFIXES or path == version.folder:
             return self.under(text, _SAVED_MODEL_PARTS)
         if suffix == ".py" and version.owns_folder and (files := self._walk(split(text)[0])):
             return files
         return self.follow(text)
+
+    def _text_root(self, version: FoundVersion, onnx_file: Path) -> str | None:
+        """The top of the text repository that the file is in, if it is in one."""
+        folder = onnx_file.parent
+        for root in map(str, [folder.parent, folder] if folder.name == "onnx" else [folder]):
+            # Whoever may fetch a lone file from afar may not be allowed to list its folder.
+            may_list = isinstance(self._tree, LocalTree) or HUB_ROOT.fullmatch(root)
+            is_own = version.owns_folder and Path(root).is_relative_to(version.folder)
+            if (may_list or is_own) and self.under(root, [CONFIG]):
+                return root if text_files.has_tokenizer(self._tree.list(root)) else None
+        return None
+
+    def _text_files(self, root: str, with_weights: bool) -> list[str]:
+        listing = self._tree.list(root)
+        files = [f"{root}/{name}" for name in text_files.needed(listing, with_weights)]
+        for step in (
+            sorted(self._references(f"{root}/{MODULES}")) if MODULES in listing.files else ()
+        ):
+            try:
+                inner = self._tree.list(f"{root}/{step}")
+            except OSError as error:
+                if error.errno not in _NO_SUCH_FILE:  # A Normalize step needs no folder.
+                    raise
+            else:
+                files += [f"{root}/{step}/{name}" for name in text_files.needed(inner, True)]
+        return files
 
     def under(self, folder: str, relative_paths: Iterable[str]) -> list[str]:
         """Lists those of the paths that exist, with all that is in any that are folders."""

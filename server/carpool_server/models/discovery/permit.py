@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends.text.files import MAIN_FILES
 from carpool_server.models.discovery.tree import split_suffix
 from carpool_server.settings.errors import key_text
 
@@ -39,6 +40,8 @@ def power_of(filename: str) -> Power:
 
 def power_of_model(path: Path) -> Power:
     """Of what a backend is handed, which is a file or a SavedModel's folder."""
+    if path.name in MAIN_FILES:
+        return Power.DATA
     return max(power_of(path.name), Power.DATA if path.suffix.lower() == ".onnx" else Power.GRAPH)
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from carpool_server.backends.onnx.external import external_files
+from carpool_server.backends.text.files import MODULES
 from carpool_server.models.discovery.settings_files import TRITON_CONFIG, meant_name
+from carpool_server.models.discovery.text_files import step_folders
 from carpool_server.settings import Layer
 
 _MAX_TEXT_BYTES = 2**20
@@ -36,6 +38,8 @@ def references(file: Path, triton: TritonReader = NO_TRITON) -> frozenset[str]:
         if suffix == ".onnx":
             with file.open("rb") as stream:
                 found.update(external_files(stream, size))
+        elif file.name == MODULES and size <= _MAX_TEXT_BYTES:
+            found.update(step_folders(file))
         elif suffix == ".py" and size <= _MAX_TEXT_BYTES:
             for node in ast.walk(ast.parse(file.read_bytes())):
                 found.update(_modules(node), _data_paths(node))

@@ -38,13 +38,18 @@ class FilesChanging(LoadError):
 
 
 def attempt_load(
-    recipe: Recipe, registry: Registry, scheduler: Scheduler, hooks: LoadHooks, timeout_s: float
+    recipe: Recipe,
+    registry: Registry,
+    scheduler: Scheduler,
+    hooks: LoadHooks,
+    timeout_s: float,
+    cache_dir: Path | None = None,
 ) -> tuple[ServedVersion, Recipe] | LoadError:
     """Gives the version, and the recipe with the files as they were when it had loaded.
 
     It never raises. The error that it gives is a new one, without frames to keep a model alive.
     """
-    load = partial(_load, recipe, registry, scheduler, hooks, timeout_s)
+    load = partial(_load, recipe, registry, scheduler, hooks, timeout_s, cache_dir)
     try:
         return _from_still_files(load, recipe) if recipe.found.path else (load(), recipe)
     except WaitingForModels as error:
@@ -83,7 +88,12 @@ def _from_still_files(
 
 
 def _load(
-    recipe: Recipe, registry: Registry, scheduler: Scheduler, hooks: LoadHooks, timeout_s: float
+    recipe: Recipe,
+    registry: Registry,
+    scheduler: Scheduler,
+    hooks: LoadHooks,
+    timeout_s: float,
+    cache_dir: Path | None,
 ) -> ServedVersion:
     name, number, found = recipe.name, recipe.number, recipe.found
     settings = recipe.settings.model_copy(update={"class_names": recipe.class_names})
@@ -91,7 +101,15 @@ def _load(
     replaces = any(version.name == name for version in registry.served_versions())
     if found.path:
         served = load_version(
-            name, number, found.path, settings, scheduler, timeout_s, replaces, found.owns_folder
+            name,
+            number,
+            found.path,
+            settings,
+            scheduler,
+            timeout_s,
+            replaces,
+            found.owns_folder,
+            cache_dir,
         )
     else:
         served = load_pipeline(name, number, settings, registry, scheduler)

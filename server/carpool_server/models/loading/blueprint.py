@@ -80,6 +80,8 @@ class Blueprint:
     @property
     def precision(self) -> str:
         """A GPU multiplies float32 in TF32, which has the digits of float16."""
+        if self.settings.text and self.settings.text.precision != "float32":
+            return self.settings.text.precision
         return "float64" if self.settings.execution.is_on_cpu else "float16"
 
     @property

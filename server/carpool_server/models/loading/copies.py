@@ -45,11 +45,13 @@ class Copies:
         pool: PoolOptions,
         start_timeout: float | None,
         owns_folder: bool = False,
+        cache_dir: Path | None = None,
     ) -> None:
         execution = settings.execution
         self._name = name
         self._path = path
         self._owns_folder = owns_folder
+        self._cache_dir = cache_dir
         self._files = ModelFiles(path)
         self._snapshot: Snapshot | None = None
         self._backend = backend
@@ -191,6 +193,11 @@ class Copies:
         self._copies = [worker.sessions for worker in self.workers]
         for start in starts:
             start.result()
+        options = self._options(devices[0])
+        for signature, first in self._copies[0].items():
+            spec = first.spec and self._backend.described(self._files.path, options, first.spec)
+            for copy in self._copies:
+                copy[signature].spec = spec
 
     def _start_worker(self, device: str) -> WorkerProcess:
         return WorkerProcess(
@@ -204,7 +211,9 @@ class Copies:
     def _options(self, device: str) -> LoadOptions:
         settings = self._settings
         return LoadOptions(
+            name=self._name,
             device=device,
+            runs_at_once=self._runs_per_copy(device),
             intra_op_threads=self._intra_op_threads,
             memory_arena=settings.execution.memory_arena,
             providers=settings.execution.providers,
@@ -214,6 +223,8 @@ class Copies:
             inputs=model_side(settings.inputs),
             outputs=model_side(settings.outputs),
             stateful=bool(settings.execution.stateful),
+            text=settings.text,
+            cache_dir=self._cache_dir,
             frozen=self._files.frozen,
         )
 

@@ -30,16 +30,19 @@ def load_version(
     timeout_s: float | None = None,
     seek_an_answer: bool = False,
     owns_folder: bool = False,
+    cache_dir: Path | None = None,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
     A worker process that takes `timeout_s` to load is killed. A thread cannot be.
     """
-    backend, meters = backend_for(path), VersionMeters()
+    backend, meters = backend_for(path, settings), VersionMeters()
     with ExitStack() as on_failure:
 
         def load(settings: ModelSettings) -> tuple[Copies, dict[str, Blueprint]]:
-            copies = Copies(name, path, backend, settings, pool.options, timeout_s, owns_folder)
+            copies = Copies(
+                name, path, backend, settings, pool.options, timeout_s, owns_folder, cache_dir
+            )
             on_failure.callback(copies.close)
             copies.load()
             specs = copies.specs

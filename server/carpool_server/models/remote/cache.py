@@ -20,15 +20,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.common.cache import default_cache_dir
 
 
 class Cache:
     """Everything but `files` is for use inside `writing`, which other processes wait for."""
 
     def __init__(self, url: str, cache_dir: Path | None) -> None:
-        if cache_dir is None:
-            cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "carpool")
-        self._root = cache_dir.absolute() / _key(url.rstrip("/"))
+        self._root = (cache_dir or default_cache_dir()).absolute() / _key(url.rstrip("/"))
         self.files = self._root / "files"
         self.code_record = self._root / "code.json"
         self._partial = self._root / "partial"

@@ -6,7 +6,7 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler, Middleware
 
 from carpool_batching import Code
-from carpool_server.transports.calls import Guard
+from carpool_server.transports.calls import Endpoints, Guard
 
 
 def demand_certificate(probes: Collection[str]) -> Middleware:
@@ -20,7 +20,7 @@ def demand_certificate(probes: Collection[str]) -> Middleware:
     return check
 
 
-def demand_token(guard: Guard, sign_in_pages: Collection[str]) -> Middleware:
+def demand_token(guard: Guard, endpoints: Endpoints) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         refusal = guard(_route(request), request.headers.get(hdrs.AUTHORIZATION, ""))
@@ -28,8 +28,10 @@ def demand_token(guard: Guard, sign_in_pages: Collection[str]) -> Middleware:
             return await handler(request)
         if refusal.code is not Code.UNAUTHENTICATED:
             return web.json_response({"error": refusal.message}, status=403)
-        if _route(request) in sign_in_pages:
+        if _route(request) in endpoints.sign_in_pages:
             response = await handler(request)
+        elif shaped := endpoints.refusals.get(_route(request)):
+            response = shaped(refusal)
         else:
             response = web.json_response({"error": refusal.message})
         response.set_status(401)

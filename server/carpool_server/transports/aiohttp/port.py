@@ -50,7 +50,7 @@ class HttpPort:
         if settings.tls.client_ca:
             application.middlewares.append(demand_certificate(endpoints.probes))
         if guard:
-            application.middlewares.append(demand_token(guard, endpoints.sign_in_pages))
+            application.middlewares.append(demand_token(guard, endpoints))
         self._runner = web.AppRunner(
             application,
             access_log=None,

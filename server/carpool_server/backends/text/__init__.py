@@ -1,0 +1,1 @@
+"""Text encoders: a tokeniser, a transformer and a head, as one session."""
