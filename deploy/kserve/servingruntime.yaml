@@ -24,7 +24,7 @@ spec:
       args:
         - serve
         - /mnt/models
-        - "--name={{.Name}}"
+        - "--model-name={{.Name}}"
         - --http-port=8080
         - --port=9000
         - --log-format=json

@@ -17,6 +17,7 @@ class Drop(enum.Enum):
     REFUSED = (Code.DEADLINE_EXCEEDED, "the deadline cannot be met behind the work that is waiting")
     HOPELESS = (Code.DEADLINE_EXCEEDED, "the deadline can no longer be met")
     EXPIRED = (Code.DEADLINE_EXCEEDED, "the deadline passed before the request could run")
+    QUEUE_TIMEOUT = (Code.UNAVAILABLE, "the request waited as long as the model's queue allows")
     CANCELLED = (Code.CANCELLED, "the request was cancelled")
     ABORTED = (Code.UNAVAILABLE, "the session was shut down before the request could run")
     POLICY_FAILED = (Code.INTERNAL, "the batching policy failed")

@@ -1,7 +1,7 @@
 """How the requests of one signature are batched, and the pools that run them."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
@@ -39,6 +39,10 @@ class BatchingOptions:
     """The most input in one run, unless one row or the smallest allowed size is larger."""
     max_queued_rows: int = 4096
     max_queued_bytes: int = 512 * 2**20
+    queue_timeout_ms: float | None = None
+    """A request that has waited this long without starting to run is refused."""
+    shared_inputs: Collection[str] = ()
+    """Inputs that have no rows, and apply to a whole run. Requests merge if theirs are equal."""
     pad: Mapping[str, float | str | bytes] = field(default_factory=dict)
     """Inputs whose free dimensions may be padded, and with what."""
     trim: Mapping[str, str] = field(default_factory=dict)
@@ -56,6 +60,8 @@ class BatchingOptions:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be at least 1")
         if self.batch_timeout_ms is not None and not self.batch_timeout_ms >= 0:
             raise ValueError(f"batch_timeout_ms is {self.batch_timeout_ms}; it must be at least 0")
+        if self.queue_timeout_ms is not None and not self.queue_timeout_ms > 0:
+            raise ValueError(f"queue_timeout_ms is {self.queue_timeout_ms}; it must be above 0")
         sizes = list(self.allowed_batch_sizes)
         if any(smaller >= larger for smaller, larger in pairwise([0, *sizes])):
             raise ValueError(f"allowed_batch_sizes {sizes} must be positive and rising")

@@ -1,8 +1,8 @@
 """What a session takes and gives, and the check of a request against it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -107,6 +107,13 @@ class SessionSpec:
     """What people should know of how it runs, in a sentence."""
     measure: Measure | None = field(default=None, kw_only=True, compare=False)
     """With one, rows of strings are queued by their lengths."""
+
+    def without(self, inputs: Collection[str]) -> Self:
+        return replace(
+            self,
+            inputs={name: x for name, x in self.inputs.items() if name not in inputs},
+            examples={name: x for name, x in self.examples.items() if name not in inputs},
+        )
 
     def why_not_batchable(self) -> str | None:
         """Says what keeps requests from being merged; `None` if rows are declared independent."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
 from carpool_batching.core.cancellation import CancellationToken
-from carpool_batching.core.dtypes import as_strings
+from carpool_batching.core.dtypes import Array, as_strings
 from carpool_batching.core.errors import SessionError
 from carpool_batching.core.layout import Buffer, Layout, with_rows
 from carpool_batching.core.options import BatchingOptions
@@ -42,6 +42,10 @@ class Plan:
     """Whether requests in that queue may share a run."""
     alone: "Plan | None" = None
     """If they may, the plan by which one would run alone and whole."""
+    of_rows: "Plan | None" = None
+    """For a request with shared inputs, the plan by which its other inputs merge."""
+    shared: Mapping[str, Array] = field(default_factory=dict)
+    """Feeds beside those of the layout, which all the tasks with this key have."""
     rows: int = 1
     max_rows: int = 1
     """The most rows of this shape in one run."""

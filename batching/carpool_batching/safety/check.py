@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle, islice
 from typing import TypeAlias
@@ -17,12 +18,14 @@ from carpool_batching.core.spec import SessionSpec
 from carpool_batching.safety.closeness import is_float
 from carpool_batching.safety.comparison import Comparison, has_gaps
 from carpool_batching.safety.extremes import Extremes, extreme_rows
-from carpool_batching.safety.made_up import made_up_rows, other_lengths
+from carpool_batching.safety.made_up import made_up_feeds, made_up_rows, other_lengths
 from carpool_batching.safety.verdict import Finding, Verdict
 from carpool_batching.wrappers.queued import DEFAULT_BATCHING, common_rows
+from carpool_batching.wrappers.sharing import WithShared
 
 _ROWS = 4
 _MOST_SAMPLE_ROWS = 16
+_MOST_SHARED_VALUES = 4
 _ROWS_READ_OF_A_SAMPLE = 64
 # A cheap model is tried on more rows, and on a batch as large as any that will be served.
 _SPARE_SECONDS = 0.25
@@ -46,6 +49,46 @@ def check_batch_safety(
     computes in, if its inputs and outputs do not show it. Raises `ValueError` if `options` do not
     fit the session, and never for what the model does.
     """
+    verdicts = [
+        _verdict(
+            WithShared(session, shared) if shared else session, options, rows, precision, extremes
+        )
+        for shared, rows in _by_shared_values(session.spec, options.shared_inputs, samples)
+    ]
+    worst = min(verdicts, key=lambda each: (not each.unsafe, each.finding is Finding.UNVERIFIED))
+    return replace(worst, unsteady=frozenset().union(*(each.unsteady for each in verdicts)))
+
+
+def _by_shared_values(
+    spec: SessionSpec | None, names: Collection[str], samples: _Rows | None
+) -> Sequence[tuple[Tensors, _Rows | None]]:
+    """A few values of the shared inputs, each with the samples that have it."""
+    if samples is None and spec is not None and spec.inputs.keys() & set(names):
+        with suppress(SessionError):
+            shared = {name: x for name, x in made_up_feeds(spec).items() if name in names}
+            # A flag may be what makes a model mix its rows, so it is tried both ways.
+            zeros = {n: x if x.dtype.kind == "O" else np.zeros_like(x) for n, x in shared.items()}
+            return [(shared, None), (zeros, None)]
+    groups: list[tuple[Tensors, list[Tensors]]] = []
+    for sample in samples if samples and names else ():
+        shared = {name: x for name, x in sample.items() if name in names}
+        rows = next(
+            (r for own, r in groups if own.keys() == shared.keys() and _same(own, shared)), None
+        )
+        if rows is None:
+            groups.append((shared, rows := []))
+        rows.append({name: x for name, x in sample.items() if name not in names})
+    groups.sort(key=lambda group: -len(group[1]))
+    return groups[:_MOST_SHARED_VALUES] or [({}, samples)]
+
+
+def _verdict(
+    session: Session,
+    options: BatchingOptions,
+    samples: _Rows | None,
+    precision: str,
+    extremes: Extremes | None,
+) -> Verdict:
     comparison = Comparison(session, options, precision)
     if obstacle := _why_untestable(session, options, samples):
         return Verdict(Finding.UNVERIFIED, obstacle)

@@ -22,6 +22,7 @@ from carpool_batching.safety.verdict import Finding, Verdict
 from carpool_batching.scheduling.isolation import Outcomes
 from carpool_batching.wrappers.batching import BatchingSession
 from carpool_batching.wrappers.queued import QueuedSession
+from carpool_batching.wrappers.sharing import WithShared
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class CheckedSession(BatchingSession):
         # Held from when a run is looked at until the check that it starts has ended. A run that
         # finds it held is passed over. It guards the rest.
         self._busy = threading.Lock()
-        self._evidence: list[_Request] = []
+        self._evidence: list[Tensors] = []
         self._evidence_bytes = self._to_pass_over = self._patience = 0
         self._merged_runs = 0
         self._next_run, self._next_time = RUNS_PER_SPOT_CHECK, 0.0
@@ -162,7 +163,7 @@ class CheckedSession(BatchingSession):
             self._to_pass_over -= len(answered)
             return None
         for task, _ in answered[:EVIDENCE_REQUESTS]:
-            self._evidence.append((task.plan.layout, task.buffers))
+            self._evidence.append({**unflatten(task.plan.layout, task.buffers), **task.plan.shared})
             self._evidence_bytes += task.nbytes
         count = len(self._evidence)
         if count < EVIDENCE_REQUESTS and (count < 2 or self._evidence_bytes < _EVIDENCE_BYTES):
@@ -173,8 +174,8 @@ class CheckedSession(BatchingSession):
         self._patience = min(2 * self._patience + count, _MOST_REQUESTS_BETWEEN_TRIES)
         return partial(self._first_check, evidence)
 
-    def _first_check(self, evidence: Sequence[_Request]) -> Verdict | None:
-        samples = [unflatten(*request) for request in evidence if self._could_merge(request[0])]
+    def _first_check(self, evidence: Sequence[Tensors]) -> Verdict | None:
+        samples = [request for request in evidence if self._could_merge(flatten(request)[0])]
         verdict = check_batch_safety(
             self._until_closed,
             self._options,
@@ -189,7 +190,7 @@ class CheckedSession(BatchingSession):
 
     def _could_merge(self, layout: Layout) -> bool:
         try:
-            return super().prepare(layout).merges
+            return super().prepare(layout).alone is not None
         except SessionError:
             return False
 
@@ -206,15 +207,18 @@ class CheckedSession(BatchingSession):
         answer = answered[place][1]
         assert isinstance(answer, Result)
         batch = [(task.plan.layout, task.buffers) for task, _ in answered]
-        return partial(self._spot_check, batch, place, answer)
+        return partial(self._spot_check, batch, place, answer, first.shared)
 
-    def _spot_check(self, batch: Sequence[_Request], place: int, answer: Result) -> Verdict | None:
+    def _spot_check(
+        self, batch: Sequence[_Request], place: int, answer: Result, shared: Tensors
+    ) -> Verdict | None:
         steady = [name for name in answer if name not in self.verdict.unsteady]
         if not steady:
             self._next_run = self._merged_runs + RUNS_PER_SPOT_CHECK
             return None
+        session = WithShared(self._until_closed, shared) if shared else self._until_closed
         comparison = Comparison(
-            self._until_closed, self._options, self._precision, fetches=steady, recurring=True
+            session, self._options, self._precision, fetches=steady, recurring=True
         )
         try:
             return self._fault(comparison, batch, place, answer)

@@ -140,6 +140,15 @@ class Backlog:
             self._remove(queue, queue.tasks[:])
         return tasks
 
+    def withdraw_stale(self, arrived_by: float) -> tuple[list[Task], float]:
+        """Takes out the tasks that came by then. Also returns when the oldest of the rest did."""
+        stale: list[Task] = []
+        for queue in list(self.queues.values()):
+            if leaving := [task for task in queue.tasks if task.arrived <= arrived_by]:
+                self._remove(queue, leaving)
+                stale += leaving
+        return stale, min((_age(queue)[0] for queue in self.queues.values()), default=math.inf)
+
     def has_work_for(self, pool: str) -> bool:
         return any(queue.tasks[0].plan.pool == pool for queue in self.queues.values())
 

@@ -18,6 +18,7 @@ from carpool_batching.core.options import PoolOptions
 from carpool_batching.core.result import CloseReason
 from carpool_batching.core.task import Outcome, Task
 from carpool_batching.policy import Batch, CostPoint, LearnedPolicy
+from carpool_batching.scheduling.alarms import ALARMS
 from carpool_batching.scheduling.backlog import Backlog, Dropped
 from carpool_batching.scheduling.isolation import Outcomes
 from carpool_batching.scheduling.runner import Runner, reason_to_drop
@@ -28,8 +29,15 @@ logger = logging.getLogger(__name__)
 
 class Dispatcher:
     def __init__(
-        self, scheduler: Scheduler, backlog: Backlog, runner: Runner, observer: Observer
+        self,
+        scheduler: Scheduler,
+        backlog: Backlog,
+        runner: Runner,
+        observer: Observer,
+        queue_timeout_ms: float | None = None,
     ) -> None:
+        self._patience = (queue_timeout_ms or 0) / 1000
+        self._alarm: int | None = None
         self._runner = runner
         self.instances = backlog.instances
         self._scheduler = scheduler
@@ -64,6 +72,8 @@ class Dispatcher:
             if accepted := count - sum([task.count for task, _ in refused]):
                 self._unfinished += accepted
                 self._scheduler.expect(self, pool)
+                if self._patience:
+                    self._look_again(self._patience)
         for members, reason in refused:
             assert isinstance(members, Bundle)
             members.holder = None
@@ -174,6 +184,8 @@ class Dispatcher:
         self._scheduler.hurry(self)
         with self._lock:
             self._all_finished.wait_for(lambda: not self._unfinished)
+            if self._alarm is not None:
+                ALARMS.clear(self._alarm)
         self._scheduler.leave(self)
 
     def queued_rows(self) -> int:
@@ -229,6 +241,21 @@ class Dispatcher:
         self._backlog.add(task, now)
         self._unfinished += 1
         self._scheduler.expect(self, task.plan.pool)
+        if self._patience:
+            self._look_again(self._patience)
+
+    def _look_again(self, seconds: float) -> None:
+        """One alarm serves all that is waiting, since the oldest task is always the first due."""
+        if self._alarm is None:
+            self._alarm = ALARMS.set(seconds, self._refuse_stale)
+
+    def _refuse_stale(self) -> None:
+        with self._lock:
+            self._alarm, arrived_by = None, self._scheduler.clock() - self._patience
+            stale, oldest = self._backlog.withdraw_stale(arrived_by)
+            if oldest < math.inf:
+                self._look_again(oldest - arrived_by)
+        self.fail([(task, Drop.QUEUE_TIMEOUT) for task in stale])
 
 
 def _complete(outcomes: Iterable[tuple[Task, Outcome]]) -> None:

@@ -129,6 +129,8 @@ class Runner:
             parameters=plan.parameters,
             intra_op_threads=pool.intra_op_threads,
         )
+        if plan.shared:
+            feeds = {**feeds, **{name: value.copy() for name, value in plan.shared.items()}}
         thread = threading.get_ident()
         self._entered[thread] = self._clock()
         try:

@@ -26,6 +26,7 @@ def trial_options(options: BatchingOptions) -> BatchingOptions:
         options,
         batch_timeout_ms=0,
         policy=None,
+        queue_timeout_ms=None,
         max_queued_rows=_UNBOUNDED,
         max_queued_bytes=_UNBOUNDED,
     )

@@ -27,6 +27,7 @@ from carpool_batching.wrappers.queued import (
     common_rows,
     resized,
 )
+from carpool_batching.wrappers.sharing import RowsOf, without_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -92,9 +93,20 @@ class BatchingSession(QueuedSession):
         chosen = self._declared.get(signature, self._default)
         if chosen is None:
             self._warn_undeclared(signature)
-        if chosen is None or self._feeds_a_weight(layout):
             return alone
         batching, padding = chosen
+        of_rows = without_inputs(alone, batching.shared_inputs) if batching.shared_inputs else alone
+        if self._feeds_a_weight(of_rows.layout) or (layout and not of_rows.layout):
+            return alone
+        merging = self._merging(of_rows, signature, batching, padding)
+        if len(of_rows.layout) < len(layout):
+            return replace(alone, alone=alone, of_rows=merging)
+        return merging
+
+    def _merging(
+        self, alone: Plan, signature: str, batching: BatchingOptions, padding: Padding | None
+    ) -> Plan:
+        layout = alone.layout
         rows = common_rows(layout)
         shapes = padding.batch_shapes(layout) if padding and rows else None
         if shapes is None:
@@ -116,6 +128,13 @@ class BatchingSession(QueuedSession):
         )
 
     def enqueue(self, task: Task) -> None:
+        if task.plan.of_rows:
+            rows = RowsOf(task, task.plan.of_rows)
+            try:
+                return BatchingSession.enqueue(self, rows)
+            except SessionError:
+                task.forget(rows.cancel)  # Or the two would keep each other alive.
+                raise
         plan = task.plan
         piece_rows = plan.max_rows
         if plan.strings:

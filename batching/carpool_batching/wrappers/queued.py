@@ -58,7 +58,9 @@ class QueuedSession(ScheduledSession):
         observer = GuardedObserver(observer or Observer())
         self._runner = Runner(session, observer, self.scheduler.clock)
         backlog = Backlog(instances, declared=self._declared)
-        self._dispatcher = Dispatcher(self.scheduler, backlog, self._runner, observer)
+        self._dispatcher = Dispatcher(
+            self.scheduler, backlog, self._runner, observer, options.queue_timeout_ms
+        )
         self._measurer: Measurer | None = None
         # A pool without threads is stepped by hand, and its runs must not depend on ours.
         if self.spec and self.spec.measure and self.scheduler.pool(pool).options.threads:

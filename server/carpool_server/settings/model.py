@@ -104,6 +104,11 @@ class BatchingSettings(Table):
         default=_BATCHING.max_queued_bytes,
         description="Past this much waiting input, requests are refused as UNAVAILABLE.",
     )
+    queue_timeout_ms: Annotated[Duration, Field(gt=0)] | None = Field(
+        default=None,
+        description="A request that has waited this long without starting to run is refused as "
+        "UNAVAILABLE.",
+    )
     pad: dict[str, _Scalar] = Field(
         default={},
         description="Inputs whose free dimensions may be padded, and with what: `ids = 0`.",
@@ -129,7 +134,9 @@ class BatchingSettings(Table):
         "batch. Turning it off is your word that it is, wherever the shapes allow merging.",
     )
     shared_inputs: Texts = Field(
-        default=(), description="In `map` mode, inputs that go whole to every run, not row by row."
+        default=(),
+        description="Inputs that go whole to every run, not row by row, such as a threshold. "
+        "Requests are merged only if theirs are equal.",
     )
     max_rows_in_flight: Count | None = Field(
         default=None, description="In `map` mode, the most rows of one request that run at once."

@@ -27,7 +27,7 @@ def given_sources(
 def _named_unless_a_repository(name: str, paths: Sequence[str]) -> str:
     """For a platform that has a name for every download, whatever is in it."""
     if len(paths) != 1 or (source := parse_source(paths[0])).name or source.is_remote:
-        raise UserError("--name goes with one local PATH; name any other as NAME=PATH")
+        raise UserError("--model-name goes with one local PATH; name others as NAME=PATH")
     named = Scanner(source.location, name).scan().models.values()
     is_repository = any(model.problem and model.problem.fault is Fault.BAD_NAME for model in named)
     return source.location if is_repository else f"{name}={source.location}"

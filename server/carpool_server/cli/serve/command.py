@@ -23,7 +23,7 @@ def serve(
     config: options.Config = None,
     name: Annotated[
         str | None,
-        flag("--name", "NAME", "For a PATH that is one model. A repository's keep their own."),
+        flag("--model-name", "NAME", "Names a PATH that is one model, not a repository."),
     ] = None,
     strict_start: Annotated[
         bool | None,

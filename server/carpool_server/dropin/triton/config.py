@@ -73,7 +73,10 @@ def _batching(config: Any) -> _Table:
         table["mode"] = "off"
     if delay := dynamic.max_queue_delay_microseconds:
         table["batch_timeout_ms"] = delay / 1000
-    if requests := dynamic.default_queue_policy.max_queue_size:
+    policy = dynamic.default_queue_policy
+    if policy.default_timeout_microseconds and policy.timeout_action == policy.REJECT:
+        table["queue_timeout_ms"] = policy.default_timeout_microseconds / 1000
+    if requests := policy.max_queue_size:
         # Triton counts requests, on each level. This refuses none that it would have taken.
         rows = requests * max(most, 1) * max(dynamic.priority_levels, 1)
         table["max_queued_rows"] = min(rows, MAX_COUNT)

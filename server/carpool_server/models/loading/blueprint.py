@@ -52,6 +52,7 @@ class Blueprint:
         settings = with_scalars_reshaped(settings, own)
         spec = declared_spec(own, settings)
         options = _batching_options(settings.batching, spec if among_many else None, most_rows(own))
+        options = replace(options, shared_inputs=_shared_inputs(spec, settings.batching))
         # Nothing shows what a custom operator does.
         effect_free = is_graph and not (spec.stateful or settings.execution.imports)
         return cls(settings, own, spec, options, among_many, effect_free)
@@ -63,7 +64,7 @@ class Blueprint:
         """The ways to pad every input that are worth a check: with its outputs trimmed, and not."""
         inputs, outputs = (
             [name for name, x in tensors.items() if x.shape is None or None in x.shape[1:]]
-            for tensors in (self.spec.inputs, self.spec.outputs)
+            for tensors in (self.spec_of_rows.inputs, self.spec.outputs)
         )
         if not inputs or self.options.pad or not self.settings.batching.pad_all:
             return []
@@ -71,6 +72,10 @@ class Blueprint:
         pad = {name: zeros.get(self.spec.inputs[name].dtype, 0) for name in inputs}
         trims = [dict.fromkeys(outputs, inputs[0]), {}] if outputs else [{}]
         return [replace(self, options=replace(self.options, pad=pad, trim=trim)) for trim in trims]
+
+    @property
+    def spec_of_rows(self) -> SessionSpec:
+        return self.spec.without(self.options.shared_inputs)
 
     @property
     def is_trusted(self) -> bool:
@@ -128,11 +133,29 @@ class Blueprint:
             return MapSession(
                 session,
                 options,
-                shared_inputs=[name for name in batching.shared_inputs if name in self.spec.inputs],
+                shared_inputs=options.shared_inputs,
                 max_rows_in_flight=batching.max_rows_in_flight,
                 **queueing,
             )
         return (BatchingSession if mode == "batch" else QueuedSession)(session, options, **queueing)
+
+
+def _shared_inputs(spec: SessionSpec, settings: BatchingSettings) -> tuple[str, ...]:
+    """Where merging is asked for, an input that cannot have rows is shared without being named."""
+    implied = without_rows(spec) if settings.mode in ("batch", "prefer_batch") else []
+    return tuple(name for name in spec.inputs if name in (*settings.shared_inputs, *implied))
+
+
+def without_rows(spec: SessionSpec) -> list[str]:
+    """The required inputs of a fixed size, if there are others beside them that have rows."""
+    required = {name: x for name, x in spec.inputs.items() if not x.optional}
+    if not any(x.has_rows for x in required.values()):
+        return []
+    return [
+        name
+        for name, x in required.items()
+        if x.shape == () or (x.shape and spec.strict_shapes and not x.has_rows)
+    ]
 
 
 def _batching_options(
@@ -149,6 +172,7 @@ def _batching_options(
         max_batch_bytes=settings.max_batch_bytes,
         max_queued_rows=settings.max_queued_rows,
         max_queued_bytes=settings.max_queued_bytes,
+        queue_timeout_ms=settings.queue_timeout_ms,
         pad=pad,
         trim={
             output: source

@@ -1,11 +1,12 @@
 """Decides whether a signature's requests are merged, mapped or run as they come."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 
 from carpool_batching import Finding, Session, SessionSpec, Tensors, Verdict, check_batch_safety
 from carpool_batching.safety import Extremes
-from carpool_server.models.loading.blueprint import Blueprint
+from carpool_server.models.loading.blueprint import Blueprint, without_rows
 from carpool_server.settings.errors import key_text
 
 _MERGE_ANYWAY = 'set mode = "batch" under [batching]'
@@ -15,7 +16,7 @@ def choose_mode(
     blueprint: Blueprint, session: Session, samples: Sequence[Tensors] | None
 ) -> Blueprint:
     """Runs the batch-safety check where it applies: on `samples`, or else on made-up inputs."""
-    asked, spec = blueprint.settings.batching.mode, blueprint.spec
+    asked, spec = blueprint.settings.batching.mode, blueprint.spec_of_rows
     if asked == "off":
         return blueprint.in_mode("off", "Batching is off in the settings.")
     if asked == "map":
@@ -52,7 +53,10 @@ def _checked(blueprint: Blueprint, session: Session, samples: Sequence[Tensors] 
 
 
 def _remedy(spec: SessionSpec) -> str:
-    """Exporters record the example's size for an output that has a row for each of the input's."""
+    if (shared := without_rows(spec)) and not spec.without(shared).why_not_batchable():
+        line = f"batching.shared_inputs = {json.dumps(shared)}"
+        return f" To merge the requests that agree on it, put {line} in carpool.toml."
+    # Exporters record the example's size for an output that has a row for each of the input's.
     fixed = {name: x.shape for name, x in spec.outputs.items() if x.shape and not x.has_rows}
     if not fixed or replace(spec, outputs={}).why_not_batchable():
         return ""

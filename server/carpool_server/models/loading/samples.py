@@ -67,6 +67,7 @@ def _feed(name: str, spec: TensorSpec, given: WarmupInput, rows: int | None) -> 
         array = array.reshape(())  # Triton has no scalars, and writes one as [1].
     if rows is None or rank == array.ndim:
         return array
+    rows = (spec.shape and spec.shape[0]) or rows
     check_sample_size(rows * array.nbytes)
     return np.repeat(array[np.newaxis], rows, 0)
 

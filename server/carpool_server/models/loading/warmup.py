@@ -15,7 +15,7 @@ from carpool_server.models.loading.samples import Sample
 
 def warm_with_made_up_inputs(blueprint: Blueprint, copies: Iterable[Session]) -> None:
     """Does nothing unless rows are declared independent, and never fails."""
-    if blueprint.settings.batching.mode == "off" or blueprint.spec.why_not_batchable():
+    if blueprint.settings.batching.mode == "off" or blueprint.spec_of_rows.why_not_batchable():
         return
 
     def warm(queue: QueuedSession) -> None:
@@ -39,7 +39,8 @@ def warm_with_samples(
             except SessionError as error:
                 raise LoadError(f"the warm-up with {sample.origin} failed: {error}") from None
         if sizes := _allowed_sizes(blueprint):
-            row = {name: x[:1] if x.ndim else x for name, x in samples[0].feeds.items()}
+            split, feeds = blueprint.spec_of_rows.inputs, samples[0].feeds
+            row = {name: x[:1] if x.ndim and name in split else x for name, x in feeds.items()}
             with suppress(SessionError):
                 _run_each_size(queue, row, sizes)
 

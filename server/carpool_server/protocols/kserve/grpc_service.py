@@ -25,6 +25,7 @@ from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
+from carpool_server.serving.punctual import submit_punctually
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
@@ -65,10 +66,12 @@ def _infer_handler(gateway: Gateway, settings: ServerSettings, api: str) -> Unar
     def infer(call: Call, payload: bytes) -> CancellationToken:
         inference, buffers, request_id = decode(payload)
         header, timeout, _, _ = inference
-        deadline = inference.deadline(call.deadline) if timeout else call.deadline
         answer = partial(_answer, call, inference, request_id)
         try:
-            return gateway.submit(header, buffers, deadline, answer, request_id)
+            if timeout:
+                deadline = inference.deadline(call.deadline)
+                return submit_punctually(gateway, header, buffers, deadline, answer, request_id)
+            return gateway.submit(header, buffers, call.deadline, answer, request_id)
         except SessionError as error:
             raise for_grpc(error, bool(timeout)) from None
 
