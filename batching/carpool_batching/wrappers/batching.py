@@ -131,10 +131,11 @@ class BatchingSession(QueuedSession):
         if task.plan.of_rows:
             rows = RowsOf(task, task.plan.of_rows)
             try:
-                return BatchingSession.enqueue(self, rows)
+                BatchingSession.enqueue(self, rows)
             except SessionError:
                 task.forget(rows.cancel)  # Or the two would keep each other alive.
                 raise
+            return
         plan = task.plan
         piece_rows = plan.max_rows
         if plan.strings:

@@ -10,8 +10,7 @@ from hashlib import blake2b
 
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session, Tensors
-from carpool_batching.core.task import CallbackTask, Plan, Task
-from carpool_batching.wrappers.queued import settle_strings
+from carpool_batching.core.task import CallbackTask, Plan, Task, settle_strings
 
 
 def without_inputs(plan: Plan, names: Collection[str]) -> Plan:

@@ -97,7 +97,7 @@ def test_a_raw_file_of_strings_is_repeated_to_fill_the_shape(tmp_path):
         ("shape = [2000000000, 2000000000]", b"", "at most 128 MiB"),
         ('shape = [1, 2], file = "gone"', b"", "No such file"),
         ('shape = [1, 2], file = "raw"', b"", "has 0 values"),
-        ('shape = [1, 2], file = "raw"', bytes(12), "has 3 values, which do not fill [1, 2]"),
+        ('shape = [2, 2], file = "raw"', bytes(12), "has 3 values, which do not fill [2, 2]"),
         ('shape = [1, 2], file = "raw"', bytes(7), "in the middle of a float32"),
     ],
 )
