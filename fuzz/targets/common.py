@@ -16,6 +16,11 @@ VERSION = ServedVersion(name="m", number=1, backend="", settings=ModelSettings()
 _CALLERS_FAULT = (Code.INVALID_ARGUMENT, Code.RESOURCE_EXHAUSTED, Code.UNIMPLEMENTED)
 
 
+def for_no_model(inference):
+    """Leaves out what has the reply look at a signature, since `VERSION` has none."""
+    return inference._replace(classes={}, header=inference.header._replace(spare_ones=False))
+
+
 def attempt(decode, *arguments):
     """What `decode` returns, or None if it blames the caller in words that can be sent."""
     try:

@@ -46,7 +46,7 @@ def check(data):
     inference, buffers, request_id = decoded
     layout = inference.header.layout
     result = common.echo(layout, buffers)
-    reply = encode_response(inference._replace(classes={}), result, common.VERSION, request_id)
+    reply = encode_response(common.for_no_model(inference), result, common.VERSION, request_id)
     response = InferResponse.FromString(reply)
     assert [(o.name, tuple(o.shape)) for o in response.outputs] == [(n, s) for n, _, s in layout]
     request = InferRequest.FromString(data[:-2])

@@ -40,7 +40,7 @@ def check(data):
     if not request:
         return False
     layout = request.inference.header.layout
-    request = request._replace(inference=request.inference._replace(classes={}))
+    request = request._replace(inference=common.for_no_model(request.inference))
     result = common.echo(layout, request.buffers)
     if pieces := common.attempt(json_codec.encode, request, result, common.VERSION):
         outputs = json.loads(pieces[0])["outputs"]
