@@ -5,7 +5,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-@pytest.fixture(params=[True, False], ids=["lane", "handlers"])
+@pytest.fixture(params=[True, False], ids=["compiled", "python"])
 def lane(request):
-    """Runs a test on the fast lane, and on the ordinary handlers that stand in for it."""
+    """Runs a test on the compiled transport, which has a lane, and on the portable one."""
     return request.param

@@ -68,4 +68,7 @@ def with_siblings(*messages):
 
 
 def _meaning(decoded):
-    return decoded and (decoded[0], contents(decoded[1]), decoded[2])
+    if not decoded:
+        return None
+    question, buffers, request_id = decoded
+    return getattr(question, "inference", question.header), contents(buffers), request_id

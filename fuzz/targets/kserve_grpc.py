@@ -1,6 +1,6 @@
 """`ModelInfer`, raw and typed, with its template cache."""
 
-from carpool_server.protocols.kserve.grpc_codec import InferDecoder, encode_response
+from carpool_server.protocols.kserve.grpc_codec import InferDecoder
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
 from carpool_server.settings import ServerSettings
 from fuzz.targets import common
@@ -43,10 +43,12 @@ def check(data):
     decoded = common.decode_through_templates(_new_decoder, data)
     if not decoded:
         return False
-    inference, buffers, request_id = decoded
-    layout = inference.header.layout
+    question, buffers, request_id = decoded
+    question.inference = common.for_no_model(question.inference)
+    question.header = question.inference.header
+    layout = question.header.layout
     result = common.echo(layout, buffers)
-    reply = encode_response(common.for_no_model(inference), result, common.VERSION, request_id)
+    reply = question.reply(result, common.VERSION, request_id)
     response = InferResponse.FromString(reply)
     assert [(o.name, tuple(o.shape)) for o in response.outputs] == [(n, s) for n, _, s in layout]
     request = InferRequest.FromString(data[:-2])

@@ -2,7 +2,7 @@
 
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_server.protocols.common import wire
-from carpool_server.protocols.native.codec import RunDecoder, encode_response
+from carpool_server.protocols.native.codec import RunDecoder
 from carpool_server.protocols.native.stream import RUN_STREAM
 from fuzz.targets import common
 
@@ -28,8 +28,8 @@ def check(data):
     decoded = common.decode_through_templates(_new_decoder, data)
     if not decoded:
         return as_stream
-    header, buffers, request_id = decoded
-    reply = encode_response(common.echo(header.layout, buffers), 1, request_id)
+    question, buffers, request_id = decoded
+    reply = question.reply(common.echo(question.header.layout, buffers), common.VERSION, request_id)
     request, response = pb.RunRequest.FromString(data[:-2]), pb.RunResponse.FromString(reply)
     request.DiscardUnknownFields()
     assert list(response.outputs) == sorted(request.feeds, key=lambda tensor: tensor.name)

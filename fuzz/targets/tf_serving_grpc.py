@@ -1,12 +1,14 @@
 """`Predict` with its template cache, and `MultiInference`, whose input is also `Classify`'s."""
 
+from dataclasses import replace
+
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.tf_serving import messages, tensors
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.examples import read_examples
 from carpool_server.protocols.tf_serving.front import Front, Options
 from carpool_server.protocols.tf_serving.multi_inference import read_tasks
-from carpool_server.protocols.tf_serving.predict import PredictDecoder, encode_response
+from carpool_server.protocols.tf_serving.predict import PredictDecoder, PredictQuestion
 from fuzz.targets import common
 
 _FRONT = Front(common.GATEWAY, Options(max_request_bytes=common.LIMIT))
@@ -54,9 +56,11 @@ def check(data):
     decoded = common.decode_through_templates(lambda: PredictDecoder(_FRONT), data)
     if not decoded:
         return as_examples is not None
-    header, buffers, _ = decoded
+    header, buffers = decoded[0].header, decoded[1]
     for as_content in (False, True):
-        reply = encode_response(as_content, common.echo(header.layout, buffers), common.VERSION, "")
+        front = Front(common.GATEWAY, replace(_FRONT.options, as_tensor_content=as_content))
+        result = common.echo(header.layout, buffers)
+        reply = PredictQuestion(front, header).reply(result, common.VERSION, b"")
         outputs = messages.PredictResponse.FromString(reply).outputs
         layout, returned = tensors.read_tensors(outputs, common.LIMIT)
         assert (layout, common.contents(returned)) == (header.layout, common.contents(buffers))

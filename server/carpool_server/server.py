@@ -1,7 +1,6 @@
 """Puts the server together from its parts, and takes it apart in order."""
 
 import logging
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from carpool_batching import PoolOptions, Scheduler, SessionError
+from carpool_batching import PoolOptions, Scheduler
 from carpool_server.dropin.tf_serving.model_config import Reloader
 from carpool_server.dropin.triton.metrics import TritonCollector
 from carpool_server.dropin.triton.reader import TRITON_READER
@@ -23,16 +22,15 @@ from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
 from carpool_server.observability.turned_away import TurnedAway
 from carpool_server.protocols import kserve, native, text, tf_serving
+from carpool_server.protocols.standard.health import HealthService
+from carpool_server.protocols.standard.reflection import reflection_endpoints
 from carpool_server.serving.access import Access
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
 from carpool_server.serving.registry import Registry
 from carpool_server.settings import ServerSettings
-from carpool_server.transports.aiohttp.port import HttpPort
-from carpool_server.transports.calls import Endpoints
-from carpool_server.transports.grpcio.fast_lane import replies_together
-from carpool_server.transports.grpcio.port import GrpcPort
-from carpool_server.transports.grpcio.standard import HEALTH_METHODS
+from carpool_server.transports.calls import Endpoints, Hooks
+from carpool_server.transports.choice import open_ports
 from carpool_server.transports.ports import Listening, address
 from carpool_server.transports.tls import read_tls
 
@@ -63,20 +61,18 @@ class Server:
         self._sources = sources
         self._stand_in = stand_in
         self.access = Access(settings.auth)
-        tls, self._https = read_tls(settings.tls)
-        listening = listening or Listening()
-        self._listening = replace(listening, grpc_tls=listening.grpc_tls or tls)
-        self._http: HttpPort | None = None
+        tls, listening = read_tls(settings.tls), listening or Listening()
+        self._listening = replace(listening, grpc_tls=listening.grpc_tls or tls, http_tls=tls)
         self.scheduler = Scheduler(
             {
                 n: PoolOptions.fitting(p.threads, p.intra_op_threads)
                 for n, p in settings.pools.items()
-            },
-            around_callbacks=replies_together,
+            }
         )
         self.registry = Registry()
         self.gateway = Gateway(self.registry, self.scheduler)
         self.health = Health(self.registry, self.scheduler, self.gateway, settings.strict_start)
+        self._grpc_health = HealthService(self.health.is_ready, settings.read_timeout_s)
         self.manager = ModelManager(
             sources,
             settings,
@@ -109,20 +105,20 @@ class Server:
 
     @property
     def grpc_address(self) -> str:
-        return self._grpc.address
+        return self.ports.grpc_address
 
     @property
     def http_address(self) -> str | None:
-        return address(self.settings.host, self._http.port) if self._http else None
+        port = self.ports.http_port
+        return None if port is None else address(self.settings.host, port)
 
     @property
     def http_scheme(self) -> str:
-        return "https" if self._https else "http"
+        return "https" if self._listening.http_tls else "http"
 
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
         return [
-            Endpoints(probes=HEALTH_METHODS),
             operator_endpoints(self.health, self.metrics, self.status),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             text.endpoints(self.gateway, self.health, self.settings.max_request_bytes),
@@ -147,7 +143,7 @@ class Server:
         if self._stand_in:
             self._stand_in.start(self.open_ports)
             if self._stand_in.setup.flags.enable_grpc_healthcheck_service:
-                self._grpc.health.add_names("PredictionService", "ModelService")
+                self._grpc_health.add_names(["PredictionService", "ModelService"])
             return self
         self.open_ports()
         try:
@@ -159,32 +155,23 @@ class Server:
 
     def open_ports(self) -> None:
         endpoints = Endpoints.union(self.endpoints())
-        guard = partial(self._guard, endpoints) if self.access.has_tokens else None
-        if self._listening.http_port:
-            flag = self._listening.http_port_flag
-            self._http = HttpPort(self.settings, endpoints, guard=guard, tls=self._https, flag=flag)
-        try:
-            self._grpc = GrpcPort(
-                self.settings,
-                endpoints,
-                guard=guard,
-                after_turn=self.scheduler.wake,
-                turn_took=self.monitor.stalls.on_lane_turn,
-                turned_away=self._turned_away.count,
-                is_ready=self.health.is_ready,
-                listening=self._listening,
-            )
-        except BaseException:
-            self._stop_http()
-            raise
-        self.access.start(on_revoked=self._grpc.admission.recheck_streams)
+        self._grpc_health.add_names(service.full_name for service in endpoints.services)
+        endpoints = Endpoints.union([endpoints, self._grpc_health.endpoints()])
+        endpoints = Endpoints.union([endpoints, reflection_endpoints(endpoints.services)])
+        hooks = Hooks(
+            guard=partial(self.access.refusal, endpoints) if self.access.has_tokens else None,
+            after_turn=self.scheduler.wake,
+            on_departures=self.gateway.drop_departed,
+            turn_took=self.monitor.stalls.on_lane_turn,
+            turned_away=self._turned_away.count,
+        )
+        self.ports = open_ports(self.settings, endpoints, hooks, self._listening)
+        self.registry.on_change(self.ports.models_changed)
+        self.registry.on_change(self._grpc_health.refresh)
+        self.ports.start()
+        self.health.lane_stalled_seconds = self.ports.stalled_seconds
+        self.access.start(on_revoked=self.ports.tokens_revoked)
         self.monitor.start()
-        self._grpc.start()
-        self.health.lane_stalled_seconds = self._grpc.stalled_seconds
-        self._grpc.health.refresh()
-        self.registry.on_change(self._grpc.health.refresh)
-        if self._http:
-            self._http.start()
 
     def stop(self) -> bool:
         """Answers what was accepted, within the grace. False if a model had to be abandoned."""
@@ -193,31 +180,18 @@ class Server:
         if self._stand_in:
             self._stand_in.stop()
         was_ready, self.health.stopping = self.health.is_ready(), True
-        self._grpc.health.refresh()
+        self._grpc_health.refresh()
         if was_ready:
             time.sleep(self.settings.drain_delay_s)
         self.gateway.draining = True
-        http = threading.Thread(target=self._stop_http, name="carpool-http-stop")
-        http.start()
-        self._grpc.stop(self.settings.shutdown_grace_s)
-        http.join()
+        self.ports.stop(self.settings.shutdown_grace_s)
         self.access.stop()
         self.monitor.stop()
         if not self.manager.close(_UNLOAD_SECONDS):
-            # The lane stays open: a reply after it has closed would abort the process.
             logger.error("A model is still running, and is abandoned")
             return False
-        self._grpc.close()
+        self.ports.close()
         return True
-
-    def _guard(self, endpoints: Endpoints, path: str, authorization: str) -> SessionError | None:
-        if refusal := self.access.refusal(endpoints, path, authorization):
-            self._turned_away.count("token")
-        return refusal
-
-    def _stop_http(self) -> None:
-        if self._http:
-            self._http.stop()
 
     def __enter__(self) -> Self:
         return self.start()

@@ -42,7 +42,7 @@ def test_a_dead_thread_is_red_and_the_server_still_stops(tmp_path, monkeypatch, 
         assert next(health) == "SERVING"
         with monkeypatch.context() as patch:
             if thread == "lane":
-                patch.setattr(server._grpc._lane, "_after_turn", die)
+                patch.setattr(server.monitor.stalls.lane_lag, "observe", die)
             else:
                 patch.setattr(server.scheduler, "_find_batch", die)
             call = scripted.stub.Run.future(request(1))

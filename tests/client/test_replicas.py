@@ -185,7 +185,7 @@ def name_server(records):
 def test_a_new_record_of_a_name_gets_traffic_once_connections_age(tmp_path, connect):
     records = ["127.0.0.1"]
     with replica(tmp_path, "a", max_connection_age_s=0.2) as a, name_server(records) as dns:
-        port = a.server._grpc.port
+        port = int(a.server.grpc_address.rpartition(":")[2])
         with replica(tmp_path, "b", host="127.0.0.2", port=port) as b:
             client = connect(f"dns://127.0.0.1:{dns}/models.test.:{port}", retries=0)
             assert (by_run(client, [1, 1]), b.script.seen) == ([2, 2], [])

@@ -6,24 +6,21 @@ import subprocess
 import sys
 import urllib.request
 from dataclasses import dataclass
-from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from carpool_server.models.sources import parse_sources
 from carpool_server.server import Server
 from carpool_server.settings import ServerSettings
-from carpool_server.transports.grpcio import fast_lane
 
 
 @contextlib.contextmanager
 def serving(*paths, flags=None, lane=True, wait=True, **settings):
-    """A server in this process. With `lane=False` it acts as on a grpcio without the fast lane."""
-    settings = ServerSettings.model_validate({"port": 0, "http_port": 0, **settings})
-    server = Server(parse_sources(map(str, paths), settings), settings, flags)
-    without_lane = mock.patch.object(fast_lane, "is_supported", return_value=False)
-    with contextlib.nullcontext() if lane else without_lane:
-        server.start()
+    """A server in this process. With `lane=False` its transport is the portable one."""
+    transport = "compiled" if lane else "python"
+    settings = {"port": 0, "http_port": 0, "transport": transport, **settings}
+    settings = ServerSettings.model_validate(settings)
+    server = Server(parse_sources(map(str, paths), settings), settings, flags).start()
     try:
         assert not wait or server.registry.started.wait(100)
         yield server

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-REASONS = ("token", "streams", "decoding")
+REASONS = ("token", "streams", "decoding", "bytes", "connections")
 
 
 class TurnedAway(Collector):

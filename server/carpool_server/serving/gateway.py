@@ -22,6 +22,7 @@ from carpool_batching import (
     SessionClosed,
     SessionError,
 )
+from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
 from carpool_batching.core.task import Outcome, Plan, Task
@@ -30,7 +31,7 @@ from carpool_server.serving.meters import RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.request_ids import RequestId, shown_id
 from carpool_server.serving.served import ServedVersion
-from carpool_server.serving.slowest import SlowRequest
+from carpool_server.serving.slowest import KEPT_PER_MINUTE, SlowRequest
 
 logger = logging.getLogger(__name__)
 
@@ -80,20 +81,32 @@ class Request(Task):
     route: Route
     started: float
 
+    def ids(self) -> Sequence[RequestId]:
+        return [self.id]
+
+    def enqueue(self) -> None:
+        self.route.session.enqueue(self)
+
     def complete(self, outcome: Outcome) -> None:
-        if isinstance(outcome, SessionClosed) and self._moved():
-            return
+        if not (isinstance(outcome, SessionClosed) and self.moved()):
+            self.count_outcome(outcome)
+            self.on_done(outcome, self.route.version)
+
+    def count_outcome(self, outcome: Outcome) -> float:
+        """Once for each of its callers. Returns the seconds that it took."""
         version, _, _, meter, header, _ = self.route
         meters, seconds = version.meters, monotonic() - self.started
         if isinstance(outcome, Result):
-            meter.latency.observe(seconds)
-            meters.queue_seconds.observe(outcome.metadata.queue_seconds)
+            meter.latency.observe_all([seconds] * self.count)
+            meters.queue_seconds.observe_all([outcome.metadata.queue_seconds] * self.count)
         else:
-            meter.failed(outcome.code, seconds)
-            _log_failure(header.api, self.id, outcome, version)
+            for request_id in self.ids():
+                meter.failed(outcome.code, seconds)
+                _log_failure(header.api, request_id, outcome, version)
         if seconds > meters.slowest.bar:
-            meters.slowest.add(self._as_slow(outcome, seconds))
-        self.on_done(outcome, version)
+            for request_id in self.ids()[:KEPT_PER_MINUTE]:
+                meters.slowest.add(self._as_slow(request_id, outcome, seconds))
+        return seconds
 
     def can_move(self) -> bool:
         return self._successor() is not None
@@ -104,25 +117,25 @@ class Request(Task):
             return None if route.session is self.route.session else route
         return None
 
-    def _moved(self) -> bool:
+    def moved(self) -> bool:
         """Queues it for the version that has replaced its own, on which it never ran."""
         if (route := self._successor()) is None:
             return False
         self.route = route
         self.replan(route.plan)
         try:
-            route.session.enqueue(self)
+            self.enqueue()
         except SessionError as error:
             self.complete(as_outcome(error))
         route.gateway.wake()
         return True
 
-    def _as_slow(self, outcome: Outcome, seconds: float) -> SlowRequest:
+    def _as_slow(self, request_id: RequestId, outcome: Outcome, seconds: float) -> SlowRequest:
         status, run = (
             ("OK", outcome.metadata) if isinstance(outcome, Result) else (outcome.code.name, None)
         )
-        api, layout = self.route.header.api, self.plan.layout
-        return SlowRequest(seconds, time(), shown_id(self.id), api, layout, status, run)
+        api, layout = self.route.header.api, self.route.plan.layout
+        return SlowRequest(seconds, time(), shown_id(request_id), api, layout, status, run)
 
 
 class Gateway:
@@ -132,6 +145,8 @@ class Gateway:
         """Starts what has been submitted. The gRPC transport calls it after each burst."""
         self.draining = False
         self.unrouted = RequestMeters()
+        self.bundles: set[Bundle] = set()
+        """Those that have not been answered. Any thread adds and removes its own."""
         self._routes: dict[Header, Route] = {}
         registry.on_change(self._forget_routes)
 
@@ -202,6 +217,10 @@ class Gateway:
         if isinstance(outcome, SessionError):
             raise outcome
         return outcome, version
+
+    def drop_departed(self) -> None:
+        for bundle in self.bundles.copy():
+            bundle.drop_departed()
 
     def count_refusal(
         self,

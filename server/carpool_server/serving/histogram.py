@@ -53,6 +53,7 @@ class Histogram:
         self._bounds = bounds
         self._pending: list[float] = []
         self.observe = self._pending.append
+        self.observe_all = self._pending.extend
         # Guards the next two, and removal from `_pending`. Appending needs no lock.
         self._lock = threading.Lock()
         self._counts = np.zeros(len(bounds) + 1, np.int64)

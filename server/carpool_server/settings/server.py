@@ -82,6 +82,11 @@ class ServerSettings(Table):
     host: Text = Field(default="127.0.0.1", description="The address to listen on.")
     port: Port = Field(default=8500, description="The gRPC port; 0 lets the system pick.")
     http_port: Port = Field(default=8501, description="The HTTP port; 0 lets the system pick.")
+    transport: Literal["auto", "compiled", "python"] = Field(
+        default="auto",
+        description="What serves the ports. `auto` is `compiled` where that was built, and else "
+        "`python`, which is many times slower for small requests.",
+    )
     max_request_bytes: Annotated[Bytes, Field(lt=2**31)] = Field(
         default=128 * MIB,
         description="The largest request, as sent, inflated or decoded; under 2 GiB.",

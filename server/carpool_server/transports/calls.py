@@ -3,15 +3,64 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 from aiohttp.web import Response, RouteDef
 from google.protobuf.descriptor import ServiceDescriptor
 
 from carpool_batching import CancellationToken, SessionError
+from carpool_batching.core.layout import Buffer
 
-# A deadline further off than this is grpcio's way to say that there is none.
-FOREVER_SECONDS = 1e9
+Headers: TypeAlias = Sequence[tuple[str, str]]
+# Of a request: fixed bytes; a tensor's place in the layout with its length, or with its dtype and
+# nesting in JSON; or the id, as its length, or as None for the inside of a JSON string.
+Piece: TypeAlias = bytes | tuple[int, int] | tuple[int, str, Sequence[int]] | int | None
+# Of a reply: fixed bytes; each caller's share of a buffer, raw or as JSON with a dtype and a shape;
+# or the caller's id, if it gave one, after a protobuf tag or between two texts.
+ReplyPart: TypeAlias = (
+    bytes | tuple[Buffer] | tuple[Buffer, str, Sequence[int]] | int | tuple[bytes, bytes]
+)
+
+
+class Callers(Protocol):
+    """Those who sent the requests of a bundle, in order. Any thread may answer them, once."""
+
+    def __len__(self) -> int: ...
+
+    def cut(self, count: int) -> Self:
+        """Takes out the first of them."""
+
+    def any_gone(self) -> bool: ...
+
+    def ids(self) -> list[bytes]: ...
+
+    def headers(self, name: str) -> list[str]:
+        """Each one's header or metadata of this name, or an empty text."""
+
+    def reply(
+        self, parts: Sequence[ReplyPart], http: tuple[int, Headers] | None = None
+    ) -> None: ...
+
+    def fail(self, code: int, message: str, trailers: Headers) -> None:
+        """For gRPC. An HTTP error is a reply."""
+
+
+# Gets callers, their tensors end to end, and their rising deadlines if any has one. It must not
+# block, and sees to it that all are answered.
+BundleHandler: TypeAlias = Callable[[Callers, Sequence[Buffer], Sequence[float] | None], None]
+
+
+class Lesson(NamedTuple):
+    """Tells a transport to give the requests that are made of `pieces` to `handler`, in bundles."""
+
+    handler: BundleHandler
+    tensors: int
+    pieces: Sequence[Piece]
+    late: tuple[float, int, bytes] | None = None
+    """For HTTP: the seconds that a request has, and the status and the JSON that it then gets."""
+
+
+Teach: TypeAlias = Callable[[Lesson], None]
 
 
 class Call(ABC):
@@ -21,6 +70,12 @@ class Call(ABC):
 
     deadline: float
     """In seconds of `time.monotonic`; infinity if there is none."""
+    teach: Teach | None = None
+    """Set if the transport can learn requests like this one."""
+
+    @abstractmethod
+    def header(self, name: str) -> str:
+        """Its metadata of this name, or an empty text."""
 
     @abstractmethod
     def reply(self, payload: bytes) -> None: ...
@@ -36,6 +91,10 @@ class Stream(ABC):
     """
 
     deadline: float
+
+    @abstractmethod
+    def header(self, name: str) -> str:
+        """Its metadata of this name, or an empty text."""
 
     @abstractmethod
     def read(self) -> None:
@@ -105,6 +164,8 @@ class Endpoints:
     """The methods and route patterns that change what is served."""
     refusals: Mapping[str, Callable[[SessionError], Response]] = field(default_factory=dict)
     """For routes whose clients expect errors of their own shape, how to refuse a token."""
+    uncommon_headers: Set[str] = frozenset()
+    """A request that has one of these, in lower case, always goes to its handler by itself."""
 
     @staticmethod
     def union(parts: Sequence["Endpoints"]) -> "Endpoints":
@@ -118,4 +179,47 @@ class Endpoints:
             sign_in_pages={path for part in parts for path in part.sign_in_pages},
             management={path for part in parts for path in part.management},
             refusals={path: shape for part in parts for path, shape in part.refusals.items()},
+            uncommon_headers={name for part in parts for name in part.uncommon_headers},
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """What a transport asks and tells the server. None of them may block."""
+
+    guard: Guard | None
+    after_turn: Callable[[], None]
+    """Called when a burst of requests has been handed to its handlers."""
+    on_departures: Callable[[], None]
+    """Called when some of any bundle's callers may have gone."""
+    turn_took: Callable[[float], None]
+    turned_away: Callable[[str], None]
+    """Gets the reason for each call that was refused unread."""
+
+
+class Ports(ABC):
+    """A transport. Making one takes the ports, or raises `ListenError`."""
+
+    grpc_address: str
+    http_port: int | None = None
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    def stalled_seconds(self) -> float:
+        """For how long hot methods have gone unattended. Cold ones answer regardless."""
+        return 0.0
+
+    def models_changed(self) -> None:  # noqa: B027 (only one that learns has anything to forget)
+        """It must not block."""
+
+    @abstractmethod
+    def tokens_revoked(self) -> None: ...
+
+    @abstractmethod
+    def stop(self, grace_seconds: float) -> None:
+        """Takes no new calls, and waits for those in progress, up to the grace."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends its threads, after `stop`."""

@@ -4,6 +4,7 @@ import logging
 
 from carpool_batching import Code, SessionError
 from carpool_protos.wire import NOT_STARTED_KEY
+from carpool_server.common.text import bounded_text
 
 logger = logging.getLogger(__name__)
 
@@ -13,14 +14,19 @@ class NotStarted(SessionError):
 
 
 SHUTTING_DOWN = NotStarted(Code.UNAVAILABLE, "the server is shutting down")
+NO_MESSAGE = SessionError(Code.INVALID_ARGUMENT, "the call ended without a request message")
 
 
 class ListenError(Exception):
     """A port cannot be opened. The message names the cause and the fix."""
 
 
-def trailers(error: SessionError | None) -> tuple[tuple[str, str], ...]:
-    return ((NOT_STARTED_KEY, "true"),) if isinstance(error, NotStarted) else ()
+def as_status(error: SessionError | None) -> tuple[int, str, tuple[tuple[str, str], ...]]:
+    """gRPC's code, message and trailers."""
+    if error is None:
+        return 0, "", ()
+    trailers = ((NOT_STARTED_KEY, "true"),) if isinstance(error, NotStarted) else ()
+    return error.code.value, bounded_text(error.message), trailers
 
 
 def for_the_caller(error: Exception) -> SessionError:

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.simulation.cases import CASES
 from benchmarks.simulation.engine import simulate
 from carpool_batching import BatchingOptions, Drop
+from carpool_batching.scheduling.backlog import Backlog
 
 
 @pytest.mark.parametrize(
@@ -37,10 +38,17 @@ def test_under_threefold_overload_the_model_works_for_callers_who_get_their_answ
 @pytest.mark.parametrize(
     "name", ["mlp: 64 callers, 0.3 ms away", "mlp: steady 300%", "gpu: 64 callers, mixed lengths"]
 )
-def test_bundles_leave_the_choice_to_the_policy(name):
+def test_bundles_leave_the_choice_to_the_policy(name, monkeypatch):
     case = replace(CASES[name], seconds=CASES[name].seconds / 2)
     bundled = case.learned(turn_seconds=200e-6)
-    assert bundled.rate >= 0.93 * case.learned().rate
+    add_members = Backlog.add_members
+
+    def add_one_by_one(backlog, bundle, now, refused):
+        for member in bundle.apart():
+            add_members(backlog, member, now, refused)
+
+    monkeypatch.setattr(Backlog, "add_members", add_one_by_one)
+    assert bundled.rate >= 0.95 * case.learned(turn_seconds=200e-6).rate
     assert bundled.late < 0.03 * len(bundled.latencies)
 
 

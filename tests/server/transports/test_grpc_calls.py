@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
 from carpool_server.common.text import MAX_ERROR_BYTES
+from carpool_server.transports import choice
 from support.scripted import (
     HOLD,
     RANT,
@@ -24,14 +25,17 @@ from support.sessions import PATIENCE
 RUN = "/carpool.v1.Inference/Run"
 
 
-def test_the_lane_is_used_where_it_can_be_and_missed_where_not(tmp_path, lane, caplog):
-    with scripted_server(tmp_path, lane=lane) as scripted:
+@pytest.mark.parametrize("is_built", [True, False])
+def test_the_compiled_transport_is_used_where_it_is_built(tmp_path, is_built, caplog, monkeypatch):
+    if not is_built:
+        monkeypatch.setattr(choice, "has_compiled_transport", lambda: False)
+    with scripted_server(tmp_path, transport="auto") as scripted:
         gateway, threads = scripted.server.gateway, []
         submit = gateway.submit
         gateway.submit = lambda *a: threads.append(threading.current_thread().name) or submit(*a)
         scripted.stub.Run(request(1))
-    assert (threads == ["carpool-lane"]) == lane
-    assert ("lacks the calls that the fast lane needs" in caplog.text) != lane
+    assert (threads == ["carpool-lane"]) == is_built
+    assert ("cargo" in caplog.text) != is_built
 
 
 def test_a_cancelled_call_leaves_the_queue(scripted):

@@ -35,6 +35,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0
 SETTINGS_ACK = bytes([0, 0, 0, 4, 1, 0, 0, 0, 0])
 PING = bytes([0, 0, 8, 6, 0, 0, 0, 0, 0])
 HALF_THE_HEADERS = bytes([0, 0, 1, 1, 0, 0, 0, 0, 1, 0x83])
+GOAWAY = bytes([7, 0, 0, 0, 0, 0])  # A frame's type, flags and stream.
 PREDICT = "/v1/models/m:predict"
 
 
@@ -110,8 +111,8 @@ def test_a_compressed_message_is_stopped_while_it_inflates(tmp_path, lane):
         assert (code, str(2**22) in text) == (StatusCode.RESOURCE_EXHAUSTED, False)
 
 
-def test_silent_connections_are_closed_on_both_ports(tmp_path):
-    with scripted_server(tmp_path, read_timeout_s=0.2, idle_timeout_s=0.2) as scripted:
+def test_silent_connections_are_closed_on_both_ports(tmp_path, lane):
+    with scripted_server(tmp_path, lane=lane, read_timeout_s=0.2, idle_timeout_s=0.2) as scripted:
         http_address = scripted.server.http_address
         connections = [
             connect(http_address, b""),
@@ -127,14 +128,14 @@ def test_silent_connections_are_closed_on_both_ports(tmp_path):
 
 
 @pytest.mark.parametrize("more", [b"", HALF_THE_HEADERS], ids=["no call", "half the headers"])
-def test_an_idle_grpc_connection_is_sent_away(tmp_path, more):
+def test_an_idle_grpc_connection_is_sent_away(tmp_path, more, lane):
     with (
-        scripted_server(tmp_path, idle_timeout_s=0.2) as scripted,
+        scripted_server(tmp_path, lane=lane, idle_timeout_s=0.2) as scripted,
         connect(scripted.address, PREFACE) as raw,
     ):
         heard = raw.recv(4096)
         raw.sendall(SETTINGS_ACK + more)
-        while b"connection idle" not in heard:
+        while GOAWAY not in heard:
             chunk = raw.recv(4096)
             assert chunk
             heard += chunk
@@ -157,7 +158,7 @@ def test_connections_past_the_limit_are_closed_until_one_ends(tmp_path, port, tl
             return bool(heard)
         return False
 
-    with serving(max_connections=2, tls=files) as server:
+    with serving(lane=False, max_connections=2, tls=files) as server:
         address = getattr(server, port)
         with connect(address, b""), connect(address, b"") as second:
             eventually(lambda: not is_answered())
@@ -168,10 +169,22 @@ def test_connections_past_the_limit_are_closed_until_one_ends(tmp_path, port, tl
                 eventually(is_answered)
 
 
-def test_a_client_may_ping_an_idle_connection(tmp_path, monkeypatch):
+def test_a_full_port_answers_probes_and_nothing_else(tmp_path, caplog):
+    with scripted_server(tmp_path, max_connections=1) as scripted:
+        server = scripted.server
+        with connect(server.grpc_address, b""), connect(server.http_address, b""):
+            check = scripted.channel.unary_unary("/grpc.health.v1.Health/Check")
+            assert check(b"", wait_for_ready=True, timeout=PATIENCE) == b"\x08\x01"
+            assert "true" in http_get(server, "/v2/health/ready")
+            assert refusal(scripted.stub.Run, request(1))[0] is StatusCode.UNAVAILABLE
+            assert post(scripted, padded(1, 0))[0] == 503
+            eventually(lambda: caplog.text.count("port has its max_connections of 1") >= 2)
+
+
+def test_a_client_may_ping_an_idle_connection(lane, monkeypatch):
     """By gRPC's defaults, a third ping within hours earns a GOAWAY."""
     monkeypatch.setattr(grpc_port, "_MIN_PING_INTERVAL_MS", 1)
-    with serving() as server, connect(server.grpc_address, PREFACE + SETTINGS_ACK) as raw:
+    with serving(lane=lane) as server, connect(server.grpc_address, PREFACE + SETTINGS_ACK) as raw:
         heard = b""
         for n in range(6):
             time.sleep(0.005)  # Any longer would do as well.
@@ -192,7 +205,7 @@ def test_operators_are_answered_while_large_bodies_take_every_thread(tmp_path, m
 
     monkeypatch.setattr(json_tensors, "parse_body", slowly)
     with scripted_server(tmp_path) as scripted, ThreadPoolExecutor(1) as caller:
-        scripted.server._http._loop.set_default_executor(ThreadPoolExecutor(1))
+        scripted.server.ports._http._loop.set_default_executor(ThreadPoolExecutor(1))
         large = caller.submit(post, scripted, padded(1, 2**15))
         arrived.get(timeout=PATIENCE)
         assert scripted.metric("model_state", state="ready") == 1

@@ -192,10 +192,10 @@ def test_every_stream_ends_with_its_token_and_no_other_does(tmp_path, lane, monk
         paths = [*Endpoints.union(scripted.server.endpoints()).streams, reflection]
         assert len(paths) >= 3
         revoked, kept = ([open_stream(p, token) for p in paths] for token in (CALLER, OTHER))
-        eventually(lambda: len(scripted.server._grpc.admission._streams) == 2 * len(paths))
+        eventually(lambda: len(scripted.server.ports._admission._streams) == 2 * len(paths))
         (tmp_path / "tokens_file").write_text(OTHER)
         codes = [call.code().name for _, call in revoked]
-        assert codes == ["UNAUTHENTICATED"] * (len(paths) - 1) + ["CANCELLED"]
+        assert codes == ["UNAUTHENTICATED"] * len(paths)
         for outbox, call in kept:
             outbox.put(None)
             assert (list(call), call.code()) == ([], StatusCode.OK)

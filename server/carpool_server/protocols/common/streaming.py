@@ -243,6 +243,9 @@ class _StreamedCall(Call):
         self.deadline = deadline
         self.work: CancellationToken | None = None
 
+    def header(self, name: str) -> str:
+        return self._owner._stream.header(name)
+
     def reply(self, payload: bytes) -> None:
         self._owner._answer(self, self._owner._format.success(self.index, payload))
 

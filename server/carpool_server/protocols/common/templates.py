@@ -5,18 +5,26 @@ the holes of a template, and the rest is its skeleton. A message of the same len
 is the same, byte for byte, has the same header, and its tensors are slices of it: no copy is made.
 
 Only the protocol's own parser ever interprets a message. To learn which hole is which tensor, the
-holes are marked and the message is parsed again.
+holes are marked and the message is parsed again. A transport that can is then taught the template.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.layout import Buffer
 from carpool_protos.wire import delimited_fields
+from carpool_server.transports.calls import BundleHandler, Lesson, Piece, Teach
 
-HeaderT = TypeVar("HeaderT")
+
+class Meaning(Protocol):
+    @property
+    def bundle_handler(self) -> BundleHandler | None:
+        """What takes many requests that mean this, if they can be taken together."""
+
+
+HeaderT = TypeVar("HeaderT", bound=Meaning)
 
 # The header, the buffers in the order of its layout, and the id.
 Decoded: TypeAlias = tuple[HeaderT, Sequence[Buffer], bytes]
@@ -37,6 +45,7 @@ class _Template(NamedTuple):
     header: Any
     buffers: Callable[[Any], tuple[Any, ...]]
     id: slice | None
+    lesson: Lesson | None
 
 
 class _Cut(NamedTuple):
@@ -50,30 +59,32 @@ class _Cut(NamedTuple):
 class TemplateCache(Generic[HeaderT]):
     """Wraps `parse`, which must check every length and must not look at the data or the id.
 
-    `data_field` is the path of field numbers to raw tensor data, which `parse` returns as `bytes`
-    that it has not changed. A request with any other kind of buffer is parsed each time. Threads
-    may share the cache: at worst they learn a template twice.
+    Each of `data_fields` is a path of field numbers to raw tensor data, which `parse` returns as
+    `bytes` that it has not changed. A request with any other kind of buffer is parsed each time.
+    Threads may share the cache: at worst they learn a template twice.
     """
 
     def __init__(
         self,
         parse: Callable[[bytes], Decoded[HeaderT]],
-        data_field: tuple[int, ...],
+        data_fields: Sequence[tuple[int, ...]],
         id_field: int | None = None,
     ) -> None:
         self._parse = parse
-        self._data_field = data_field
+        self._data_fields = data_fields
         self._id_field = id_field
         self._cuts: dict[int, list[_Cut]] = {}
         self._templates = 0
         self._misses_when_full = 0
         self._lengths_seen: dict[int, int] = {}
 
-    def decode(self, payload: bytes) -> Decoded[HeaderT]:
+    def decode(self, payload: bytes, teach: Teach | None = None) -> Decoded[HeaderT]:
         length = len(payload)
         for _, skeleton, templates in self._cuts.get(length, ()):
             if template := templates.get(skeleton(payload)):
-                header, buffers, id_hole = template
+                header, buffers, id_hole, lesson = template
+                if teach and lesson:
+                    teach(lesson)
                 request_id = b"" if id_hole is None else _checked_text(payload[id_hole])
                 whole = payload if length < _VIEW_FROM_BYTES else memoryview(payload)
                 return header, buffers(whole), request_id
@@ -100,7 +111,8 @@ class TemplateCache(Generic[HeaderT]):
         if len(payload) - sum(map(len, buffers)) > _MAX_SKELETON_BYTES:
             return
         try:
-            data = [(a, b) for a, b in _find(payload, self._data_field, 0, len(payload)) if a < b]
+            found = (_find(payload, path, 0, len(payload)) for path in self._data_fields)
+            data = sorted((start, end) for each in found for start, end in each if start < end)
             ids = list(_find(payload, (self._id_field or 0,), 0, len(payload)))
         except ValueError:
             return
@@ -115,7 +127,9 @@ class TemplateCache(Generic[HeaderT]):
                 if len(buffer) != end - start or not marked.startswith(buffer, start):
                     return
                 places[index] = slice(start, end)
-        template = _Template(header, _slicer(places), slice(*ids[0]) if ids else None)
+        handler = header.bundle_handler
+        lesson = handler and Lesson(handler, len(places), _pieces(payload, places, ids))
+        template = _Template(header, _slicer(places), slice(*ids[0]) if ids else None, lesson)
         self._keep(payload, tuple(sorted(data + ids)), template)
 
     def _keep(self, payload: bytes, holes: tuple[tuple[int, int], ...], new: _Template) -> None:
@@ -147,6 +161,19 @@ def _marked(payload: bytes, starts: Sequence[int]) -> bytes:
         pieces += (whole[position:start], bytes([mark]))
         position = start + 1
     return b"".join([*pieces, whole[position:]])
+
+
+def _pieces(payload: bytes, places: Sequence[slice], ids: Sequence[tuple[int, int]]) -> list[Piece]:
+    holes: list[tuple[int, int, Piece]] = [(start, end, end - start) for start, end in ids]
+    holes += [
+        (at.start, at.stop, (i, at.stop - at.start)) for i, at in enumerate(places) if at.stop
+    ]
+    pieces: list[Piece] = []
+    position = 0
+    for start, end, hole in sorted(holes, key=itemgetter(0)):
+        pieces += (payload[position:start], hole)
+        position = end
+    return [*pieces, payload[position:]]
 
 
 def _slicer(places: Sequence[slice]) -> Callable[[Any], tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 from carpool_server.models.manager import ModelManager
 from carpool_server.protocols.kserve.grpc_service import grpc_endpoints
+from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.rest import LOAD, UNLOAD, RestService
 from carpool_server.serving.gateway import Gateway
@@ -15,5 +16,9 @@ def endpoints(
 ) -> Endpoints:
     repository = Repository(gateway.registry, manager, settings.model_management)
     grpc = grpc_endpoints(gateway, health, repository, settings)
-    rest = Endpoints(http=RestService(gateway, repository).routes(), management={LOAD, UNLOAD})
+    rest = Endpoints(
+        http=RestService(gateway, repository).routes(),
+        management={LOAD, UNLOAD},
+        uncommon_headers={JSON_LENGTH_HEADER.lower()},
+    )
     return Endpoints.union([grpc, rest])

@@ -1,19 +1,21 @@
 """`ModelInferRequest` to an inference and buffers, and a result to `ModelInferResponse`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from carpool_batching import InvalidInput, Result
+from carpool_batching import CancellationToken, InvalidInput, Result, SessionError
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
+from carpool_server.protocols.common.question import GrpcQuestion, starts_of, with_buffers
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.kserve import tensors
+from carpool_server.protocols.kserve.errors import for_grpc
 from carpool_server.protocols.kserve.inference import (
     PARAMETER_NAMES,
     Inference,
@@ -24,9 +26,11 @@ from carpool_server.protocols.kserve.inference import (
 )
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
 from carpool_server.protocols.kserve.outputs import reply_layout, requested_outputs
-from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.gateway import Gateway, Header, OnDone
+from carpool_server.serving.punctual import submit_punctually
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
+from carpool_server.transports.calls import BundleHandler, ReplyPart
 
 _TYPED_FIELDS = {
     dtype: f"{field}_contents"
@@ -42,7 +46,6 @@ _TYPED_FIELDS = {
     }.items()
     for dtype in dtypes
 }
-_ID: int = InferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
 
@@ -54,9 +57,9 @@ class InferDecoder:
         self._settings = settings
         self._api = api
         data_field = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
-        self.decode = TemplateCache(self._parse, data_field, InferRequest.ID_FIELD_NUMBER).decode
+        self.decode = TemplateCache(self._parse, [data_field], InferRequest.ID_FIELD_NUMBER).decode
 
-    def _parse(self, payload: bytes) -> Decoded[Inference]:
+    def _parse(self, payload: bytes) -> Decoded["InferQuestion"]:
         with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
             request = wire.parse(InferRequest, payload)
             arrival.request_id = request.id
@@ -68,23 +71,41 @@ class InferDecoder:
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
             inference = inference._replace(typed_reply=True)
-        return inference, buffers, request.id.encode()
+        return InferQuestion(self._gateway, inference), buffers, request.id.encode()
 
 
-def encode_response(
-    inference: Inference, result: Result, version: ServedVersion, request_id: bytes
-) -> bytes:
-    layout = reply_layout(inference.header, result.layout, version)
-    head, starts = _reply_pieces(layout, result.names, version.name, version.number)
-    if not head or inference.typed_reply or inference.classes:
-        pieces = _built_reply(inference, result, version)
-    else:
-        pieces, buffers = [head], result.buffers
-        for index, start in starts:
-            pieces += (start, buffers[index])
-    if request_id:
-        pieces += (wire.field_start(_ID, len(request_id)), request_id)
-    return b"".join(pieces)
+class InferQuestion(GrpcQuestion):
+    __slots__ = ("inference",)
+    id_field = InferResponse.ID_FIELD_NUMBER
+
+    def __init__(self, gateway: Gateway, inference: Inference) -> None:
+        super().__init__(gateway, inference.header)
+        self.inference = inference
+
+    @property
+    def bundle_handler(self) -> BundleHandler | None:
+        return None if self.inference.timeout_seconds else self.take_bundle
+
+    def enqueue(
+        self, buffers: Sequence[Buffer], deadline: float, on_done: OnDone, request_id: bytes
+    ) -> CancellationToken:
+        if not self.inference.timeout_seconds:
+            return super().enqueue(buffers, deadline, on_done, request_id)
+        deadline = self.inference.deadline(deadline)
+        return submit_punctually(self.gateway, self.header, buffers, deadline, on_done, request_id)
+
+    def parts(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
+        if self.inference.typed_reply or self.inference.classes:
+            return None
+        layout = reply_layout(self.header, result.layout, version)
+        form = _raw_form(layout, result.names, version.name, version.number)
+        return form and [form[0], *with_buffers(form[1], result)]
+
+    def built(self, result: Result, version: ServedVersion) -> Sequence[Buffer]:
+        return _built_reply(self.inference, result, version)
+
+    def told(self, error: SessionError, has_started: bool) -> SessionError:
+        return for_grpc(error, bool(self.inference.timeout_seconds))
 
 
 def _plain(parameters: Mapping[str, Any]) -> Parameters:
@@ -130,19 +151,18 @@ def _typed(tensor: TensorInfo, contents: Any) -> Buffer:
 
 
 @lru_cache(maxsize=1024)
-def _reply_pieces(
+def _raw_form(
     layout: Layout, names: tuple[str, ...], model: str, version: int
-) -> tuple[bytes, list[tuple[int, bytes]]]:
-    """All of a raw reply but its data, then each output's place in the layout and field header.
+) -> tuple[bytes, list[tuple[bytes, int]]] | None:
+    """All of a raw reply but its data, unless it has strings, whose length is not in the layout."""
+    if starts := starts_of(layout, names, _raw_start):
+        outputs = (layout[index] for _, index in starts)
+        return _described(model, version, outputs).SerializeToString(), starts
+    return None
 
-    Both are empty if there are strings, whose length the layout does not give.
-    """
-    by_name = {tensor.name: index for index, tensor in enumerate(layout)}
-    places = [by_name[name] for name in names]
-    if any(layout[index].dtype in STRING_DTYPES for index in places):
-        return b"", []
-    head = _described(model, version, (layout[index] for index in places)).SerializeToString()
-    return head, [(index, wire.field_start(_RAW_OUTPUT, layout[index].length)) for index in places]
+
+def _raw_start(tensor: TensorInfo) -> bytes:
+    return b"" if tensor.dtype in STRING_DTYPES else wire.field_start(_RAW_OUTPUT, tensor.length)
 
 
 def _built_reply(inference: Inference, result: Result, version: ServedVersion) -> list[Buffer]:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
-from carpool_batching import CancellationToken, Result, SessionError
-from carpool_batching.core.task import Outcome
+from carpool_batching import SessionError
 from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.question import answer_with
 from carpool_server.protocols.common.streaming import RequestStream, StreamFormat, Unpacked
 from carpool_server.protocols.kserve import describe
 from carpool_server.protocols.kserve.errors import for_grpc
-from carpool_server.protocols.kserve.grpc_codec import InferDecoder, encode_response
-from carpool_server.protocols.kserve.inference import Inference, Target, target
+from carpool_server.protocols.kserve.grpc_codec import InferDecoder
+from carpool_server.protocols.kserve.inference import Target, target
 from carpool_server.protocols.kserve.messages import (
     SERVICE,
     InferRequest,
@@ -25,11 +25,8 @@ from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
-from carpool_server.serving.punctual import submit_punctually
-from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
-from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.calls import Endpoints, UnaryHandler
 
 # From a request message to the fields of its response.
 _Method: TypeAlias = Callable[[Any], Mapping[str, Any] | None]
@@ -61,35 +58,7 @@ def grpc_endpoints(
 
 
 def _infer_handler(gateway: Gateway, settings: ServerSettings, api: str) -> UnaryHandler:
-    decode = InferDecoder(gateway, settings, api).decode
-
-    def infer(call: Call, payload: bytes) -> CancellationToken:
-        inference, buffers, request_id = decode(payload)
-        header, timeout, _, _ = inference
-        answer = partial(_answer, call, inference, request_id)
-        try:
-            if timeout:
-                deadline = inference.deadline(call.deadline)
-                return submit_punctually(gateway, header, buffers, deadline, answer, request_id)
-            return gateway.submit(header, buffers, call.deadline, answer, request_id)
-        except SessionError as error:
-            raise for_grpc(error, bool(timeout)) from None
-
-    return infer
-
-
-def _answer(
-    call: Call, inference: Inference, request_id: bytes, outcome: Outcome, version: ServedVersion
-) -> None:
-    if not isinstance(outcome, Result):
-        call.fail(for_grpc(outcome, bool(inference.timeout_seconds)))
-        return
-    try:
-        reply = encode_response(inference, outcome, version, request_id)
-    except Exception as error:
-        call.fail(for_the_caller(error))
-    else:
-        call.reply(reply)
+    return partial(answer_with, InferDecoder(gateway, settings, api).decode)
 
 
 def _streamed(index: int, reply: bytes) -> bytes:

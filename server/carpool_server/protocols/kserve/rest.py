@@ -18,9 +18,11 @@ from carpool_server.protocols.common.json_body import (
     parse_object,
     read_body,
 )
+from carpool_server.protocols.common.json_templates import Teaching
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
 from carpool_server.protocols.kserve.inference import Target, target
+from carpool_server.protocols.kserve.json_bundles import JsonQuestion, meaning_of
 from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER, RestInference
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
@@ -43,6 +45,7 @@ class RestService:
         self._gateway = gateway
         self._registry = gateway.registry
         self._repository = repository
+        self._teaching = Teaching()
 
     def routes(self) -> list[web.RouteDef]:
         of_a_model: list[tuple[str, str, _Handler]] = [
@@ -89,12 +92,16 @@ class RestService:
         return response
 
     async def _decode(self, to: Target, request: web.Request) -> RestInference:
+        lessons = self._teaching.begin(request)
         body, header = await read_body(request), request.headers.get(JSON_LENGTH_HEADER)
         length = json_codec.json_length(header, body)
         if header is not None and not length:
             return json_codec.decode_bare(to, body, self._registry.resolve(*to))
         limit = request.client_max_size
-        return await off_loop(len(body), json_codec.decode, to, body, length, limit)
+        decoded = await off_loop(len(body), json_codec.decode, to, body, length, limit)
+        if header is None and (question := JsonQuestion.of(self._gateway, decoded)):
+            await lessons.offer(body, question, partial(meaning_of, to, limit), b"data")
+        return decoded
 
     async def _ready(self, request: web.Request) -> web.Response:
         try:

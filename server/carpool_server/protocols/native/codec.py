@@ -1,6 +1,7 @@
 """`RunRequest` to a header and buffers, and a result to `RunResponse`."""
 
 import struct
+from collections.abc import Sequence
 from functools import lru_cache
 
 from carpool_batching import Code, InvalidInput, Result, SessionError
@@ -12,8 +13,17 @@ from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import STRING_OVERHEAD_BYTES, check_names
+from carpool_server.protocols.common.question import (
+    GrpcQuestion,
+    named_outputs,
+    starts_of,
+    with_buffers,
+)
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.served import ServedVersion
+from carpool_server.transports.calls import ReplyPart
+from carpool_server.transports.errors import NotStarted
 
 # `RunMetadata` has only fields of fixed width, so one call encodes it: each tag, then its value.
 _pack_metadata = struct.Struct("<2s Bd Bd Bd BI BI BI BB").pack
@@ -28,9 +38,9 @@ class RunDecoder:
         self._api = api
         self._max_request_bytes = max_request_bytes
         data_field = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
-        self.decode = TemplateCache(self.parse, data_field, RunRequest.ID_FIELD_NUMBER).decode
+        self.decode = TemplateCache(self.parse, [data_field], RunRequest.ID_FIELD_NUMBER).decode
 
-    def parse(self, payload: bytes) -> Decoded[Header]:
+    def parse(self, payload: bytes) -> Decoded["RunQuestion"]:
         """What `decode` does with a request that is like none before it."""
         with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
             request = wire.parse(RunRequest, payload)
@@ -51,27 +61,34 @@ class RunDecoder:
             request.priority,
             request.repeat,
         )
-        return header, buffers, request.id.encode()
+        return RunQuestion(self._gateway, header), buffers, request.id.encode()
 
 
-def encode_response(result: Result, version: int, request_id: bytes) -> bytes:
-    outputs, version_field = _reply_pieces(result.layout, result.names, version)
-    buffers = result.buffers
-    pieces: list[Buffer] = []
-    for index, start in outputs:
-        if start:
-            pieces += (start, buffers[index])
-        else:
-            pieces.append(_strings_output(result.layout[index], buffers[index]))
+class RunQuestion(GrpcQuestion):
+    __slots__ = ()
+    id_field = RunResponse.ID_FIELD_NUMBER
+
+    def parts(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
+        starts = _starts(result.layout, result.names)
+        return [*with_buffers(starts, result), _ending(result, version)] if starts else None
+
+    def built(self, result: Result, version: ServedVersion) -> Sequence[Buffer]:
+        pieces: list[Buffer] = []
+        for tensor, buffer in named_outputs(result):
+            start = _output_start(tensor)
+            pieces += (start, buffer) if start else (_strings_output(tensor, buffer),)
+        return [*pieces, _ending(result, version)]
+
+    def told(self, error: SessionError, has_started: bool) -> SessionError:
+        return error if has_started else NotStarted(error.code, error.message)
+
+
+def _ending(result: Result, version: ServedVersion) -> bytes:
     queue, compute, cost, rows, padding, reruns, reason = result.metadata
-    metadata = _pack_metadata(
+    return _version_field(version.number) + _pack_metadata(
         *(_METADATA_START, 0x09, queue, 0x11, compute, 0x19, cost),
         *(0x25, rows, 0x2D, padding, 0x35, reruns, 0x38, reason),
     )
-    pieces += (version_field, metadata)
-    if request_id:
-        pieces += (wire.field_start(RunResponse.ID_FIELD_NUMBER, len(request_id)), request_id)
-    return b"".join(pieces)
 
 
 def _check_size(request: RunRequest, sent_bytes: int, max_bytes: int) -> None:
@@ -98,13 +115,13 @@ def _read(tensor: Tensor) -> tuple[TensorInfo, Buffer]:
 
 
 @lru_cache(maxsize=1024)
-def _reply_pieces(
-    layout: Layout, names: tuple[str, ...], version: int
-) -> tuple[list[tuple[int, bytes]], bytes]:
-    """For each output, its place in the layout and what goes before its data (none for strings)."""
-    places = {tensor.name: index for index, tensor in enumerate(layout)}
-    outputs = [(places[name], _output_start(layout[places[name]])) for name in names]
-    return outputs, RunResponse(version=version).SerializeToString()
+def _version_field(version: int) -> bytes:
+    return RunResponse(version=version).SerializeToString()
+
+
+@lru_cache(maxsize=1024)
+def _starts(layout: Layout, names: tuple[str, ...]) -> list[tuple[bytes, int]] | None:
+    return starts_of(layout, names, _output_start)
 
 
 def _output_start(tensor: TensorInfo) -> bytes:

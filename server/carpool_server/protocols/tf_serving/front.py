@@ -7,6 +7,7 @@ from typing import Protocol
 
 from carpool_batching import InvalidInput, RunMetadata, SessionError
 from carpool_server.protocols.common.arrival import Arrival
+from carpool_server.protocols.common.question import GrpcQuestion
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, PREDICT_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
@@ -62,6 +63,11 @@ class Front:
     def arrival(self, header: Header, request_id: str = "") -> Arrival:
         return Arrival(self.gateway, header, request_id, partial(self.failed, submitted=False))
 
+    def succeeded(self, header: Header, seconds: float, run: RunMetadata, count: int = 1) -> None:
+        if metrics := self.options.metrics:
+            for _ in range(count):
+                metrics.succeeded(header, seconds, run)
+
     def failed(self, header: Header, error: Exception, submitted: bool = True) -> SessionError:
         """What the caller is told. Only TF Serving's own metrics count it here."""
         told = in_tf_terms(
@@ -70,3 +76,17 @@ class Front:
         if self.options.metrics:
             self.options.metrics.count(header, told.code.name)
         return told
+
+
+class TfQuestion(GrpcQuestion):
+    __slots__ = ("front",)
+
+    def __init__(self, front: Front, header: Header) -> None:
+        super().__init__(front.gateway, header)
+        self.front = front
+
+    def told(self, error: SessionError, has_started: bool) -> SessionError:
+        return self.front.failed(self.header, error)
+
+    def succeeded(self, seconds: float, run: RunMetadata, count: int) -> None:
+        self.front.succeeded(self.header, seconds, run, count)

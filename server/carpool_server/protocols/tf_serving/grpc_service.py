@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from carpool_batching import CancellationToken, Result, SessionError
+from carpool_batching.core.layout import Buffer
 from carpool_batching.core.task import Outcome
 from carpool_server.protocols.common import wire
+from carpool_server.protocols.common.question import answer_with
 from carpool_server.protocols.tf_serving import apis, describe, messages
 from carpool_server.protocols.tf_serving.apis import header_for, model_spec, unnamed
 from carpool_server.protocols.tf_serving.examples import (
@@ -17,13 +18,13 @@ from carpool_server.protocols.tf_serving.examples import (
     Method,
     read_examples,
 )
-from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
+from carpool_server.protocols.tf_serving.front import Front, TfQuestion
 from carpool_server.protocols.tf_serving.multi_inference import (
     InferenceTask,
     read_tasks,
     submit_together,
 )
-from carpool_server.protocols.tf_serving.predict import PredictDecoder, encode_response
+from carpool_server.protocols.tf_serving.predict import PredictDecoder
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.registry import NotLoaded, UnknownVersion
 from carpool_server.serving.served import ServedVersion
@@ -38,7 +39,7 @@ def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> End
     reload = model + "HandleReloadConfigRequest"
     return Endpoints(
         hot={
-            prediction + apis.PREDICT: inference.predict,
+            prediction + apis.PREDICT: partial(answer_with, PredictDecoder(front).decode),
             prediction + apis.CLASSIFY: partial(inference.on_examples, CLASSIFICATION),
             prediction + apis.REGRESS: partial(inference.on_examples, REGRESSION),
             prediction + apis.MULTI_INFERENCE: inference.multi_inference,
@@ -58,35 +59,17 @@ class _Inference:
         self._front = front
         self._options = front.options
         self._submit = front.gateway.submit
-        self._decode = PredictDecoder(front).decode
-        self._encode = partial(encode_response, front.options.as_tensor_content)
-
-    def predict(self, call: Call, payload: bytes) -> CancellationToken:
-        started = monotonic()
-        header, buffers, _ = self._decode(payload)
-        if self._options.check_method_names:
-            with self._front.arrival(header):
-                self._front.check_method(self._front.resolve(header), header.signature, *ANY_METHOD)
-        answer = partial(self._answer, call, header, started, self._encode)
-        try:
-            return self._submit(header, buffers, call.deadline, answer)
-        except SessionError as error:
-            raise self._front.failed(header, error) from None
 
     def on_examples(self, method: Method, call: Call, payload: bytes) -> CancellationToken:
-        started, header = monotonic(), unnamed(method.api)
+        header = unnamed(method.api)
         with self._front.arrival(header) as arrival:
             request: Any = wire.parse(method.request, payload)
             arrival.header = header = header_for(method.api, request)
             fetches = self._front.fetches(self._front.resolve(header), header.signature, method)
             examples = read_examples(request.input, self._options.max_request_bytes)
         header = header._replace(layout=examples.layout, fetches=fetches)
-        encode = partial(_encode_examples_response, method, examples.rows)
-        answer = partial(self._answer, call, header, started, encode)
-        try:
-            return self._submit(header, examples.buffers, call.deadline, answer)
-        except SessionError as error:
-            raise self._front.failed(header, error) from None
+        question = _ExamplesQuestion(self._front, header, method, examples.rows)
+        return question.submit(call, examples.buffers, b"")
 
     def multi_inference(self, call: Call, payload: bytes) -> CancellationToken:
         header = unnamed(apis.MULTI_INFERENCE)
@@ -120,27 +103,6 @@ class _Inference:
                 headers.append(pinned._replace(layout=examples.layout))
         return headers
 
-    def _answer(
-        self,
-        call: Call,
-        header: Header,
-        started: float,
-        encode: Callable[[Result, ServedVersion, str], bytes],
-        outcome: Outcome,
-        version: ServedVersion,
-    ) -> None:
-        if not isinstance(outcome, Result):
-            call.fail(self._front.failed(header, outcome))
-            return
-        try:
-            reply = encode(outcome, version, header.signature)
-        except Exception as error:
-            call.fail(self._front.failed(header, error))
-            return
-        if metrics := self._options.metrics:
-            metrics.succeeded(header, monotonic() - started, outcome.metadata)
-        call.reply(reply)
-
     def _answer_tasks(
         self,
         call: Call,
@@ -166,13 +128,18 @@ class _Inference:
         call.reply(response.SerializeToString())
 
 
-def _encode_examples_response(
-    method: Method, rows: int, result: Result, version: ServedVersion, signature: str
-) -> bytes:
-    response = method.response(
-        model_spec=_spec(version, signature), result=method.result(result, rows)
-    )
-    return bytes(response.SerializeToString())
+class _ExamplesQuestion(TfQuestion):
+    def __init__(self, front: Front, header: Header, method: Method, rows: int) -> None:
+        super().__init__(front, header)
+        self._method, self._rows = method, rows
+
+    def parts(self, result: Result, version: ServedVersion) -> None:
+        return None
+
+    def built(self, result: Result, version: ServedVersion) -> Sequence[Buffer]:
+        method, spec = self._method, _spec(version, self.header.signature)
+        response = method.response(model_spec=spec, result=method.result(result, self._rows))
+        return [response.SerializeToString()]
 
 
 def _spec(version: ServedVersion, signature: str) -> dict[str, Any]:

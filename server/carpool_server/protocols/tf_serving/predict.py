@@ -1,19 +1,21 @@
 """`PredictRequest` to a header and buffers, and a result to `PredictResponse`."""
 
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
-from carpool_batching import Result
+from carpool_batching import CancellationToken, Result
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.limits import check_names
+from carpool_server.protocols.common.question import named_outputs, starts_of, with_buffers
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.protocols.tf_serving import tensors
 from carpool_server.protocols.tf_serving.apis import PREDICT, header_for, model_spec, unnamed
-from carpool_server.protocols.tf_serving.front import Front
+from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front, TfQuestion
 from carpool_server.protocols.tf_serving.messages import PredictRequest, PredictResponse
-from carpool_server.serving.gateway import Header
 from carpool_server.serving.served import ServedVersion
+from carpool_server.transports.calls import BundleHandler, Call, ReplyPart
 
 # On the wire a map is a list of messages with these two fields.
 _KEY, _VALUE = 1, 2
@@ -24,10 +26,10 @@ class PredictDecoder:
         self._front = front
         tensor = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE)
         # Python clients send `tensor_content`. Most others send `float_val`, which is raw data too.
-        as_floats = TemplateCache(self._parse, (*tensor, tensors.FLOATS_FIELD)).decode
-        self.decode = TemplateCache(as_floats, (*tensor, tensors.CONTENT_FIELD)).decode
+        fields = [(*tensor, tensors.CONTENT_FIELD), (*tensor, tensors.FLOATS_FIELD)]
+        self.decode = TemplateCache(self._parse, fields).decode
 
-    def _parse(self, payload: bytes) -> Decoded[Header]:
+    def _parse(self, payload: bytes) -> Decoded["PredictQuestion"]:
         header = unnamed(PREDICT)
         with self._front.arrival(header) as arrival:
             request: Any = wire.parse(PredictRequest, payload)
@@ -35,48 +37,58 @@ class PredictDecoder:
             check_names("output filters", request.output_filter)
             limit = self._front.options.max_request_bytes
             layout, buffers = tensors.read_tensors(request.inputs, limit)
-        return header._replace(layout=layout, fetches=tuple(request.output_filter)), buffers, b""
+        header = header._replace(layout=layout, fetches=tuple(request.output_filter))
+        return PredictQuestion(self._front, header), buffers, b""
 
 
-def encode_response(
-    as_content: bool, result: Result, version: ServedVersion, signature: str
-) -> bytes:
+class PredictQuestion(TfQuestion):
     """A packed field of floats is their buffer as it is, so most replies are only joined."""
-    outputs, spec_field = _reply_pieces(
-        result.layout,
-        result.names,
-        as_content,
-        version.name,
-        version.number,
-        signature or version.default_signature,
-    )
-    buffers = result.buffers
-    pieces: list[Buffer] = []
-    for index, start in outputs:
-        if start:
-            pieces += (start, buffers[index])
-        else:
-            info = result.layout[index]
-            tensor = tensors.with_typed_data(info, buffers[index]).SerializeToString()
-            pieces += (_entry_start(info.name, len(tensor)), tensor)
-    pieces.append(spec_field)
-    return b"".join(pieces)
+
+    __slots__ = ()
+
+    @property
+    def bundle_handler(self) -> BundleHandler | None:
+        return None if self.front.options.check_method_names else self.take_bundle
+
+    def submit(self, call: Call, buffers: Sequence[Buffer], request_id: bytes) -> CancellationToken:
+        front, header = self.front, self.header
+        if front.options.check_method_names:
+            with front.arrival(header):
+                front.check_method(front.resolve(header), header.signature, *ANY_METHOD)
+        return super().submit(call, buffers, request_id)
+
+    def parts(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
+        starts = _starts(result.layout, result.names, self.front.options.as_tensor_content)
+        return [*with_buffers(starts, result), self._ending(version)] if starts else None
+
+    def built(self, result: Result, version: ServedVersion) -> Sequence[Buffer]:
+        pieces: list[Buffer] = []
+        for info, buffer in named_outputs(result):
+            if start := _output_start(info, self.front.options.as_tensor_content):
+                pieces += (start, buffer)
+            else:
+                tensor = tensors.with_typed_data(info, buffer).SerializeToString()
+                pieces += (_entry_start(info.name, len(tensor)), tensor)
+        return [*pieces, self._ending(version)]
+
+    def _ending(self, version: ServedVersion) -> bytes:
+        signature = self.header.signature or version.default_signature
+        return _spec_field(version.name, version.number, signature)
 
 
 @lru_cache(maxsize=1024)
-def _reply_pieces(
-    layout: Layout,
-    names: tuple[str, ...],
-    as_content: bool,
-    model: str,
-    number: int,
-    signature: str,
-) -> tuple[list[tuple[int, bytes]], bytes]:
-    """For each output, its place in the layout and what goes before its buffer, if that is sent."""
-    places = {tensor.name: index for index, tensor in enumerate(layout)}
-    outputs = [(places[name], _output_start(layout[places[name]], as_content)) for name in names]
-    spec = model_spec(model, number, signature)
-    return outputs, PredictResponse(model_spec=spec).SerializeToString()
+def _starts(
+    layout: Layout, names: tuple[str, ...], as_content: bool
+) -> list[tuple[bytes, int]] | None:
+    return starts_of(layout, names, partial(_output_start, as_content=as_content))
+
+
+@lru_cache(maxsize=1024)
+def _spec_field(model: str, number: int, signature: str) -> bytes:
+    field: bytes = PredictResponse(
+        model_spec=model_spec(model, number, signature)
+    ).SerializeToString()
+    return field
 
 
 def _output_start(info: TensorInfo, as_content: bool) -> bytes:

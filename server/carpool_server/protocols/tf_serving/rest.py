@@ -13,12 +13,14 @@ from google.protobuf.json_format import MessageToDict
 from carpool_batching import InvalidInput, Result, SessionError
 from carpool_batching.core.layout import Buffer, flatten
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
+from carpool_server.protocols.common.json_templates import Meaning, Teaching
 from carpool_server.protocols.common.limits import check_decoded_size
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
 from carpool_server.protocols.tf_serving.errors import http_status
 from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESSION, read_examples
 from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
+from carpool_server.protocols.tf_serving.json_bundles import PredictJsonQuestion
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.registry import ModelEntry
 from carpool_server.serving.request_ids import HTTP_HEADER
@@ -56,6 +58,7 @@ class _Rest:
         self._front = front
         self._options = front.options
         self._registry = front.gateway.registry
+        self._teaching = Teaching()
 
     async def handle(self, request: web.Request) -> web.Response:
         try:
@@ -93,6 +96,7 @@ class _Rest:
 
     async def _infer(self, header: Header, request: web.Request) -> web.Response:
         started, request_id = monotonic(), request.headers.get(HTTP_HEADER, "")
+        lessons = self._teaching.begin(request)
         with self._front.arrival(header, request_id) as arrival:
             self._front.resolve(header)  # A body for no model is not worth parsing.
             body = await read_body(request)
@@ -100,6 +104,10 @@ class _Rest:
             arrival.header = header = header._replace(signature=signature)
             read = self._read_predict if header.api == "predict" else self._read_examples
             header, buffers, reply = await off_loop(len(body), read, header, given)
+        if header.api == "predict":
+            cors = list(_CORS_HEADERS.items()) if self._options.allow_cors else []
+            question = PredictJsonQuestion(self._front, header, reply, cors)
+            await lessons.offer(body, question, partial(self._meaning_of, header))
         del body, given  # They are many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
@@ -108,9 +116,13 @@ class _Rest:
             text = await off_loop(size, lambda: dumps(reply(result)))
         except SessionError as error:
             raise self._front.failed(header, error) from None
-        if self._options.metrics:
-            self._options.metrics.succeeded(header, monotonic() - started, result.metadata)
+        self._front.succeeded(header, monotonic() - started, result.metadata)
         return web.Response(body=text, content_type="application/json")
+
+    def _meaning_of(self, header: Header, body: bytes) -> Meaning:
+        given, signature = json_tensors.parse_body(body)
+        header, buffers, reply = self._read_predict(header._replace(signature=signature), given)
+        return Meaning(header.layout, buffers, "", (header, reply))
 
     def _read_predict(self, header: Header, given: dict[str, Any]) -> _Inference:
         version = self._front.resolve(header)

@@ -6,26 +6,32 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler, Middleware
 
 from carpool_batching import Code
-from carpool_server.transports.calls import Endpoints, Guard
+from carpool_server.transports.calls import Endpoints, Hooks
 
 
-def demand_certificate(probes: Collection[str]) -> Middleware:
+def demand_certificate(probes: Collection[str], certified_by: str | None) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         # The handshake has verified whatever certificate there is.
-        if _route(request) in probes or request.get_extra_info("peercert"):
+        has_one = (
+            certified_by in request.headers if certified_by else request.get_extra_info("peercert")
+        )
+        if has_one or _route(request) in probes:
             return await handler(request)
         return web.json_response({"error": "this request needs a client certificate"}, status=403)
 
     return check
 
 
-def demand_token(guard: Guard, endpoints: Endpoints) -> Middleware:
+def demand_token(hooks: Hooks, endpoints: Endpoints) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        refusal = guard(_route(request), request.headers.get(hdrs.AUTHORIZATION, ""))
+        refusal = hooks.guard and hooks.guard(
+            _route(request), request.headers.get(hdrs.AUTHORIZATION, "")
+        )
         if refusal is None:
             return await handler(request)
+        hooks.turned_away("token")
         if refusal.code is not Code.UNAUTHENTICATED:
             return web.json_response({"error": refusal.message}, status=403)
         if _route(request) in endpoints.sign_in_pages:

@@ -16,10 +16,10 @@ from aiohttp import web
 
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.descriptors import descriptors_for_a_port
+from carpool_server.transports.ports import BACKLOG
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 1024
 _RETRY_SECONDS = 1.0
 # On a full port, a connection that has had no request for this long gives way to a new one.
 _IDLE_SECONDS = 2.0
@@ -53,7 +53,6 @@ class Listener:
         self._next_search = 0.0
         self._refused = 0
         port.setblocking(False)
-        port.listen(_BACKLOG)
         self._listen()
 
     def has_connections(self) -> bool:
@@ -64,7 +63,7 @@ class Listener:
         self._loop.remove_reader(self._port)
         waiting: list[socket.socket] = []
         with contextlib.suppress(OSError):
-            while len(waiting) <= _BACKLOG:
+            while len(waiting) <= BACKLOG:
                 waiting.append(self._port.accept()[0])
         self._port.close()
         for connection in waiting:
@@ -81,7 +80,7 @@ class Listener:
             self._loop.add_reader(self._port, self._accept_some)
 
     def _accept_some(self) -> None:
-        for _ in range(_BACKLOG):
+        for _ in range(BACKLOG):
             try:
                 connection = self._port.accept()[0]
             except (BlockingIOError, ConnectionError):

@@ -16,6 +16,9 @@ class Rig(Stream):
 
     deadline = math.inf
 
+    def header(self, name):
+        return ""
+
     def __init__(self, size=4, ordered=True, packs=True):
         self.reading, self.writing = True, False
         self.written, self.statuses, self.running = [], [], []

@@ -11,7 +11,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def servers(models):
-    """By whether they have the fast lane."""
+    """By whether their transport is the compiled one."""
     options = {"max_request_bytes": 2**21, "poll_interval_s": 0}
     with serving(models, **options) as fast, serving(models, lane=False, **options) as ordinary:
         yield {True: fast, False: ordinary}
@@ -34,7 +34,7 @@ def kind(request):
 
 
 @pytest.fixture(
-    params=[("grpc", True), ("grpc", False), ("http", True)], ids=["lane", "handlers", "http"]
+    params=[("grpc", True), ("grpc", False), ("http", True)], ids=["compiled", "python", "http"]
 )
 def triton(request, servers):
     kind, lane = request.param

@@ -32,11 +32,11 @@ def field(number, content):
 
 def meaning(decode, payload):
     try:
-        header, buffers, request_id = decode(payload)
+        question, buffers, request_id = decode(payload)
     except SessionError as error:
         return error.code
     contents = [b.tolist() if isinstance(b, np.ndarray) else bytes(b) for b in buffers]
-    return header, contents, request_id
+    return question.header, contents, request_id
 
 
 # A varint, two fixed-width fields, a string, a group, and known numbers with the wrong type.

@@ -24,7 +24,7 @@ from support.tensors import DTYPES, SHAPES, assert_identical, awkward, echo_mode
 REPEATS = range(3)
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["lane", "handlers"])
+@pytest.fixture(scope="module", params=[True, False], ids=["compiled", "python"])
 def echo(request, tmp_path_factory):
     models = echo_models(tmp_path_factory.mktemp("echo"))
     with (

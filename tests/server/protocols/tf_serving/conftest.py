@@ -6,7 +6,7 @@ from support.tf_serving import join_signatures, repository, stub_for
 
 @pytest.fixture(scope="package")
 def servers(tmp_path_factory):
-    """By whether they have the fast lane."""
+    """By whether their transport is the compiled one."""
     models = repository(tmp_path_factory.mktemp("models"))
     options = {"max_request_bytes": 2**20, "poll_interval_s": 0}
     with serving(models, **options) as fast, serving(models, lane=False, **options) as ordinary:
