@@ -2,6 +2,7 @@
 
 import compileall
 import random
+import subprocess
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,9 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from importlib.resources import files
 
-from benchmarks.harness import command
+from benchmarks.harness import command, machine
 from benchmarks.harness.h2load import Load, load
-from benchmarks.harness.protocols import MODEL_INFER, PREDICT, RUN, Protocol
+from benchmarks.harness.protocols import MODEL_INFER, PREDICT, RUN, Protocol, as_json
 from benchmarks.harness.report import Row, compared, judged, number
 from benchmarks.harness.rounds import Rounds, Sample, Spread, ratio, spread
 from benchmarks.harness.sender import Sender
@@ -23,6 +24,10 @@ LINEAR = 2
 MANY_MODELS = 500
 DISTINCT_REQUESTS = 20_000
 TENSOR_MB = (1, 10, 100)
+_SELF_SIGNED = (
+    *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "1"),
+    *("-subj", "/CN=bench", "-addext", "subjectAltName=IP:127.0.0.1"),
+)
 
 
 def serve_tiny(width: int | str = 16) -> AbstractContextManager[Server]:
@@ -48,6 +53,28 @@ def protocols(rounds: Rounds) -> Iterator[Row]:
         results = rounds.alternate(loads)
     yield compared("`Run` against `ModelInfer`", results, "Run", "ModelInfer", at_least=1)
     yield compared("`Predict` against `Run`", results, "Predict", "Run", at_least=0.75)
+
+
+def transports(rounds: Rounds) -> Iterator[Row]:
+    folder, model = machine.new_folder(), {"tiny": {"path": tiny().path}}
+    cert, key = folder / "server.crt", folder / "server.key"
+    subprocess.run([*_SELF_SIGNED, "-out", cert, "-keyout", key], check=True, capture_output=True)
+    with (
+        serve_tiny() as compiled,
+        carpool(model, server_settings=f'tls = {{ cert = "{cert}", key = "{key}" }}') as secured,
+        carpool(model, server_settings='transport = "python"') as portable,
+    ):
+        results = rounds.alternate(
+            {
+                "gRPC": load(compiled, RUN, "tiny", tiny()),
+                "TLS": load(secured, RUN._replace(authority=cert), "tiny", tiny()),
+                "JSON": load(compiled.over_http(), as_json("tiny"), "tiny", tiny()),
+                "portable gRPC": load(portable, RUN, "tiny", tiny()),
+                "portable JSON": load(portable.over_http(), as_json("tiny"), "tiny", tiny()),
+            }
+        )
+    for name in list(results)[1:]:
+        yield compared(f"{name} against plain compiled gRPC", results, name, "gRPC")
 
 
 def variety(rounds: Rounds) -> Iterator[Row]:
@@ -157,7 +184,7 @@ def launch(rounds: Rounds) -> Iterator[Row]:
     yield judged("From launch to the first reply", seconds, " s", at_most=1)
 
 
-PARTS = (baseline, protocols, variety, callers, models, tensors, idle, launch)
+PARTS = (baseline, protocols, transports, variety, callers, models, tensors, idle, launch)
 
 if __name__ == "__main__":
     command.main(__doc__, {part.__name__: part for part in PARTS}, Rounds(5, 1))

@@ -37,8 +37,9 @@ class Load:
         body = machine.new_folder() / "body"
         body.write_bytes(protocol.body(message))
         self._log = body.with_name("log")
+        scheme = "https" if protocol.authority else "http"
         self._command = [
-            *("h2load", f"http://{server.address}{protocol.path}"),
+            *("h2load", f"{scheme}://{server.address}{protocol.path}"),
             *(f"--data={body}", f"--log-file={self._log}"),
             *(_grpc_flags(callers) if protocol.is_grpc else ("--h1", f"--clients={callers}")),
         ]

@@ -1,7 +1,9 @@
 """Each protocol's request as bytes, and one call of it through grpcio or urllib."""
 
+import json
 import urllib.request
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import grpc
@@ -16,6 +18,7 @@ from carpool_protos.tensors import from_tensor, to_tensor
 from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse
 
 _TIMEOUT_SECONDS = 120
+_CHECKED_CALLS = 4
 _DT_FLOAT = 1
 _PredictRequest = foreign.message_class("tf_serving", "tensorflow.serving.PredictRequest")
 _PredictResponse = foreign.message_class("tf_serving", "tensorflow.serving.PredictResponse")
@@ -27,6 +30,8 @@ class Protocol(NamedTuple):
     """Takes a model's name and the feeds, and an id where the protocol has one."""
     decode: Callable[[bytes], Tensors]
     is_grpc: bool = True
+    authority: Path | None = None
+    """For TLS, the certificate that has signed the server's."""
 
     def body(self, message: bytes) -> bytes:
         return b"\0" + len(message).to_bytes(4, "big") + message if self.is_grpc else message
@@ -36,19 +41,47 @@ class Protocol(NamedTuple):
     ) -> int:
         """Returns the length of the reply's body."""
         try:
-            reply = self._call(address, message)
+            # Carpool may answer the first few by another path, whose digits can differ.
+            for _ in range(_CHECKED_CALLS):
+                reply = self._call(address, message)
+                check(self.decode(reply), expected, tolerance)
         except (grpc.RpcError, OSError) as error:
             raise BenchmarkError(f"{self.path} failed: {error}") from None
-        check(self.decode(reply), expected, tolerance)
         return len(self.body(reply))
 
     def _call(self, address: str, message: bytes) -> bytes:
         if self.is_grpc:
-            with grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)]) as to:
+            with self._channel(address) as to:
                 return to.unary_unary(self.path)(message, timeout=_TIMEOUT_SECONDS)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{address}{self.path}", message, _TIMEOUT_SECONDS) as response:
             return response.read()
+
+    def _channel(self, address: str) -> grpc.Channel:
+        options = [("grpc.max_receive_message_length", -1)]
+        if self.authority is None:
+            return grpc.insecure_channel(address, options)
+        trust = grpc.ssl_channel_credentials(self.authority.read_bytes())
+        return grpc.secure_channel(address, trust, options)
+
+
+def as_json(model: str) -> Protocol:
+    """KServe's REST inference, over HTTP/1.1."""
+    return Protocol(f"/v2/models/{model}/infer", _encode_json, _decode_json, is_grpc=False)
+
+
+def _encode_json(model: str, feeds: Tensors) -> bytes:
+    inputs = [
+        {"name": name, "datatype": np_to_triton_dtype(x.dtype), "shape": x.shape}
+        | {"data": x.ravel().tolist()}
+        for name, x in feeds.items()
+    ]
+    return json.dumps({"inputs": inputs}).encode()
+
+
+def _decode_json(reply: bytes) -> Tensors:
+    outputs = json.loads(reply)["outputs"]
+    return {y["name"]: np.float32(y["data"]).reshape(y["shape"]) for y in outputs}
 
 
 def _encode_run(model: str, feeds: Tensors, request_id: str = "") -> bytes:

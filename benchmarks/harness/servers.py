@@ -24,6 +24,11 @@ _STOP_SECONDS = 10
 class Server(NamedTuple):
     process: psutil.Process
     address: str
+    log: Path | None = None
+
+    def over_http(self) -> "Server":
+        """Carpool, with the address of its other port."""
+        return self._replace(address=re.search(r"HTTP on \w+://(\S+)", self.log.read_text())[1])
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in _family(self.process))
@@ -64,7 +69,7 @@ def launch(
             if process.poll() is not None or time.monotonic() > deadline:
                 raise BenchmarkError("the server did not start")
             time.sleep(0.005)
-        yield Server(process, address)
+        yield Server(process, address, log)
     except (BenchmarkError, CarpoolError) as error:
         printed = "\n".join(log.read_text().splitlines()[-15:])
         name = " ".join(map(str, command[:3]))

@@ -67,7 +67,7 @@ def _curves(outcomes: Mapping[str, Outcome]) -> dict[str, list[Point]]:
     for name, outcome in outcomes.items():
         case = CASES[name]
         for title, samples in outcome.samples.items():
-            if case.workload is mlp and case.callers and title != BARE:
+            if case.workload is mlp and case.callers and not case.rest and title != BARE:
                 point = Point(case.callers, spread(samples), spread(samples, "p99_ms").median)
                 curves.setdefault(title, []).append(point)
     return {title: sorted(curve) for title, curve in curves.items()}

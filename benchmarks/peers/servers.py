@@ -38,7 +38,7 @@ class Peer(NamedTuple):
     title: str
     release: str
     requirements: Sequence[str]
-    start: Callable[[Path, Workload, Sequence[Setting]], AbstractContextManager[Server]]
+    start: Callable[..., AbstractContextManager[Server]]
     least_wait_ms: int = 0
     """Below this, it does not batch at all."""
     protocol: Callable[[Workload, Setting], Protocol] = lambda workload, setting: MODEL_INFER
@@ -59,19 +59,19 @@ class Peer(NamedTuple):
 
     @contextmanager
     def serve(
-        self, workload: Workload, settings: Sequence[Setting]
+        self, workload: Workload, settings: Sequence[Setting], **how: bool
     ) -> Iterator[tuple[Server, list[Setting]]]:
         """Each setting, or the nearest that this peer has, is served under its own name."""
         nearest = {
             Setting(size, max(wait_ms, self.least_wait_ms) if size > 1 else 0)
             for size, wait_ms in settings
         }
-        with self.start(self.install(), workload, sorted(nearest)) as server:
+        with self.start(self.install(), workload, sorted(nearest), **how) as server:
             yield server, sorted(nearest)
 
 
 def _triton(
-    environment: Path, workload: Workload, settings: Sequence[Setting]
+    environment: Path, workload: Workload, settings: Sequence[Setting], rest: bool = False
 ) -> AbstractContextManager[Server]:
     packages = environment / "lib" / f"python{_PYTHON}" / "site-packages"
     home = packages / "pytriton" / "tritonserver"
@@ -86,11 +86,12 @@ def _triton(
         shutil.copy(_MODELS / "for_triton.py", folder / "model.py")
         folder.with_name("config.pbtxt").write_text(_triton_config(workload, setting))
     (port,) = _free_ports(1)
+    used, unused = ("http", "grpc") if rest else ("grpc", "http")
     command = [
         home / "bin" / "tritonserver",
         *(f"--model-repository={repository}", f"--backend-directory={home / 'backends'}"),
-        *(f"--grpc-address={HOST}", f"--grpc-port={port}"),
-        *(f"--allow-{other}=false" for other in ("http", "metrics", "sagemaker", "vertex-ai")),
+        *(f"--{used}-address={HOST}", f"--{used}-port={port}"),
+        *(f"--allow-{other}=false" for other in (unused, "metrics", "sagemaker", "vertex-ai")),
         *("--disable-auto-complete-config", "--grpc-infer-allocation-pool-size=128"),
     ]
     variables = {
@@ -99,7 +100,8 @@ def _triton(
         "BENCH_PACKAGES": str(packages),
         "BENCH_MODELS": str(_MODELS),
     }
-    return _launch(command, workload, variables, port, {"Started GRPCInferenceService": 1})
+    sign = "Started HTTPService" if rest else "Started GRPCInferenceService"
+    return _launch(command, workload, variables, port, {sign: 1})
 
 
 def _triton_config(workload: Workload, setting: Setting) -> str:
@@ -168,10 +170,15 @@ def _launch(
 
     def address_when_ready(log: str) -> str | None:
         is_ready = all(log.count(sign) >= times for sign, times in signs.items())
-        return f"{HOST}:{port}" if is_ready else None
+        return f"{HOST}:{port}" if is_ready and _is_listening(port) else None
 
     environment = {**variables, "BENCH_MODEL": str(workload.path)}
     return launch(command, address_when_ready, environment=environment)
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
 
 
 def _free_ports(count: int) -> list[int]:

@@ -16,11 +16,15 @@ class Target(NamedTuple):
 
 
 TARGETS = (
-    Target("tiny", TRITON, 1.5),
-    Target("tiny", PEERS["mlserver"].title, 6),
-    Target("mlp", TRITON, 1.5),
-    Target("mlp-1", TRITON, 1.35),
-    Target("image", TRITON, 1.2),
+    Target("tiny", TRITON, 7),
+    Target("tiny", PEERS["mosec"].title, 2.5),
+    Target("mlp", TRITON, 2.5),
+    Target("mlp", BARE, 0.65),
+    Target("mlp-8", TRITON, 2),
+    Target("mlp-1", TRITON, 1.5),
+    Target("image", TRITON, 1.5),
+    Target("tiny-rest", TRITON, 1.5),
+    Target("mlp-rest", TRITON, 1.5),
     Target("minilm", BARE, 0.95),
     Target("map", TRITON, 2),
     Target("map", BARE, 0.5),
@@ -80,7 +84,7 @@ def _targets(outcomes: Mapping[str, Outcome]) -> Iterator[Row]:
             continue
         ours, theirs, title = samples[CARPOOL], samples[against], CASES[case].title
         yield judged(f"{title}: rate against {against}", ratio(ours, theirs), at_least=least_ratio)
-        if case == "mlp":
+        if (case, against) == ("mlp", TRITON):
             times = " and ".join(f"{number(spread(s, 'p99_ms').median)} ms" for s in (ours, theirs))
             p99 = ratio(ours, theirs, "p99_ms")
             yield judged(f"{title}: p99 against {against}", p99, at_most=1, detail=times)

@@ -81,10 +81,8 @@ class Runner:
             return error
         outcomes: Outcomes = []
         for task, (layout, buffers) in zip(tasks, parts, strict=True):
-            waited, share = (
-                batch.started - task.arrived,
-                task.rows * task.plan.width / (elements * task.count),
-            )
+            waited = batch.started - task.arrived
+            share = task.rows * task.plan.width / (elements * task.count)
             metadata = RunMetadata(
                 waited, seconds, seconds * share, rows, padding_rows, reruns, reason
             )

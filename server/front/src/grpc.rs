@@ -31,18 +31,21 @@ const MOST_CALLS_PER_CONNECTION: u32 = 16 * 1024;
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 128 << 20;
 const LARGEST_FRAME_BYTES: u32 = 1 << 20;
+// HTTP/2 would read one frame at a time, and most clients' frames have 16 KiB.
+const READ_BUFFER_BYTES: usize = 64 * 1024;
 // A client that has vanished would otherwise hold its streams for two hours.
 const PING_EVERY: Duration = Duration::from_secs(300);
 
 /// hyper would wait for ever for a client's first bytes.
 pub async fn await_preface(socket: Box<dyn Socket>) -> Option<Box<dyn Socket>> {
-    let mut socket = BufReader::with_capacity(512, socket);
+    let mut socket = BufReader::with_capacity(READ_BUFFER_BYTES, socket);
     socket.fill_buf().await.ok()?;
     Some(Box::new(socket))
 }
 
 pub async fn serve(connection: &Arc<Connection>, socket: Box<dyn Socket>) {
-    let service = service_fn(|request| respond(connection.clone(), request));
+    // Boxed, because hyper moves a call's future several times, and this one is large.
+    let service = service_fn(|request| Box::pin(respond(connection.clone(), request)));
     let speaking = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .auto_date_header(false)

@@ -44,6 +44,33 @@ pub fn joined<'py>(py: Python<'py>, pieces: &[&[u8]]) -> PyResult<Bound<'py, PyA
     Ok(object)
 }
 
+#[pyclass(frozen)]
+struct Lender(bytes::Bytes);
+
+#[pymethods]
+impl Lender {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut pyo3::ffi::Py_buffer,
+        flags: i32,
+    ) -> PyResult<()> {
+        let (data, is_read_only) = (&this.get().0, 1);
+        let (start, length) = (data.as_ptr().cast_mut().cast(), data.len() as isize);
+        // SAFETY: `view` is Python's to fill. It gets a reference to `this`, whose bytes never move.
+        match unsafe {
+            pyo3::ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, length, is_read_only, flags)
+        } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}
+
+/// A read-only `memoryview`, with no copy.
+pub fn lent(py: Python<'_>, data: bytes::Bytes) -> PyResult<Bound<'_, PyAny>> {
+    Ok(pyo3::types::PyMemoryView::from(Bound::new(py, Lender(data))?.as_any())?.into_any())
+}
+
 /// Its memory must not be written to meanwhile, which holds for a run's outputs.
 pub fn contents(buffer: &PyBuffer<u8>) -> PyResult<&[u8]> {
     if !buffer.is_c_contiguous() {

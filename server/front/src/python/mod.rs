@@ -20,6 +20,8 @@ use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+const LARGE_REQUEST_BYTES: usize = 128 * 1024;
+
 #[derive(FromPyObject)]
 struct Options {
     hot: Vec<String>,
@@ -134,10 +136,9 @@ impl Front {
     ) -> PyResult<Option<Vec<Bound<'py, PyTuple>>>> {
         let inbox = if is_cold { &self.front.cold } else { &self.front.hot };
         let Some(turn) = py.detach(|| inbox.take()) else { return Ok(None) };
-        let bundles = turn
-            .bundles
-            .into_values()
-            .map(|(template, members)| self.bundle(py, &template, members));
+        let bundles = turn.bundles.into_values().flat_map(|(template, members)| {
+            in_bundles(members).into_iter().map(move |members| self.bundle(py, &template, members))
+        });
         let events = turn.events.into_iter().map(|event| self.event(py, event));
         let departures = turn.has_departures.then(|| ("departures",).into_pyobject(py));
         bundles.chain(events).chain(departures).collect::<PyResult<_>>().map(Some)
@@ -212,8 +213,9 @@ impl Front {
                 members.iter().map(|m| self.clock.seconds(m.caller.deadline)).collect::<Vec<_>>(),
             );
         }
-        let tensors = (0..members[0].tensors.len()).map(|index| {
-            joined(py, &members.iter().map(|member| &member.tensors[index][..]).collect::<Vec<_>>())
+        let tensors = (0..members[0].tensors.len()).map(|index| match &members[..] {
+            [only] if is_large(only) => buffers::lent(py, only.tensors[index].clone()),
+            _ => joined(py, &members.iter().map(|m| &m.tensors[index][..]).collect::<Vec<_>>()),
         });
         let buffers = tensors.collect::<PyResult<Vec<_>>>()?;
         let callers = members.into_iter().map(|member| {
@@ -251,6 +253,18 @@ impl Front {
             Event::TurnedAway(reason) => ("turned_away", reason).into_pyobject(py),
             Event::Warning(text) => ("warning", text).into_pyobject(py),
         }
+    }
+}
+
+fn is_large(member: &Member) -> bool {
+    member.tensors.iter().map(|tensor| tensor.len()).sum::<usize>() >= LARGE_REQUEST_BYTES
+}
+
+/// Large requests go one by one. Joining them would cost more than Python's work for each.
+fn in_bundles(members: Vec<Member>) -> Vec<Vec<Member>> {
+    match is_large(&members[0]) {
+        true => members.into_iter().map(|member| vec![member]).collect(),
+        false => vec![members],
     }
 }
 
