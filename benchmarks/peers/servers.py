@@ -188,8 +188,14 @@ def _free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
+# Left to itself, pip finds no releases of OpenTelemetry's packages that go together.
+MLSERVER = [
+    *("mlserver==1.7.1", "uvloop==0.21.0", "opentelemetry-sdk==1.39.1"),
+    *(f"opentelemetry-instrumentation-{part}==0.60b1" for part in ("fastapi", "grpc")),
+    "opentelemetry-exporter-otlp-proto-grpc==1.39.1",
+]
 PEERS = {
     "triton": Peer("Triton", "2.51, Python backend", ["nvidia-pytriton==0.7.0"], _triton),
-    "mlserver": Peer("MLServer", "1.7.1", ["mlserver==1.7.1", "uvloop==0.21.0"], _mlserver, 1),
+    "mlserver": Peer("MLServer", "1.7.1", MLSERVER, _mlserver, 1),
     "mosec": Peer("mosec", "0.9.8, raw bytes over HTTP", ["mosec==0.9.8"], _mosec, 1, _raw_bytes),
 }

@@ -13,4 +13,5 @@ NAMES = (
     "tf_serving_rest",
     "files",
     "tokens",
+    "tables",
 )

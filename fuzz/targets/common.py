@@ -1,5 +1,7 @@
 """What holds for a request in any protocol."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from carpool_batching import Code, Result, RunMetadata, Scheduler, SessionError
@@ -7,7 +9,7 @@ from carpool_batching.core.layout import unflatten
 from carpool_batching.core.result import CloseReason
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.registry import Registry
-from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import ModelSettings
 
 LIMIT = 2**16
@@ -19,6 +21,10 @@ _CALLERS_FAULT = (Code.INVALID_ARGUMENT, Code.RESOURCE_EXHAUSTED, Code.UNIMPLEME
 def for_no_model(inference):
     """Leaves out what has the reply look at a signature, since `VERSION` has none."""
     return inference._replace(classes={}, header=inference.header._replace(spare_ones=False))
+
+
+def version_with(spec):
+    return replace(VERSION, signatures={"s": ServedSignature(None, spec, "off", "")})
 
 
 def attempt(decode, *arguments):

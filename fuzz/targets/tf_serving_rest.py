@@ -43,7 +43,7 @@ def check(data):
 
 
 def _predict(request, spec):
-    result = common.echo(*flatten(json_tensors.read_feeds(request, spec)))
+    result = common.echo(*flatten(json_tensors.read_feeds(request, common.version_with(spec), "")))
     reply = json_tensors.predictions if "instances" in request else json_tensors.named_outputs
     return json.loads(dumps(reply(result)))
 

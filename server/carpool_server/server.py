@@ -21,7 +21,7 @@ from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
 from carpool_server.observability.turned_away import TurnedAway
-from carpool_server.protocols import kserve, native, text, tf_serving
+from carpool_server.protocols import kserve, mlflow, native, openapi, text, tf_serving
 from carpool_server.protocols.standard.health import HealthService
 from carpool_server.protocols.standard.reflection import reflection_endpoints
 from carpool_server.serving.access import Access
@@ -118,13 +118,15 @@ class Server:
 
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
-        return [
+        served = [
             operator_endpoints(self.health, self.metrics, self.status),
             native.endpoints(self.gateway, self.settings.max_request_bytes),
             text.endpoints(self.gateway, self.health, self.settings.max_request_bytes),
             kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
             self._tf_serving_endpoints(),
+            mlflow.endpoints(self.gateway, self.health),
         ]
+        return [*served, openapi.endpoints(self.registry, served, self.access.has_tokens)]
 
     def _tf_serving_endpoints(self) -> Endpoints:
         if self._stand_in:

@@ -1,9 +1,11 @@
 """Which backend loads a path, and the steps of loading that they all share."""
 
+import codecs
 import importlib
 import importlib.util
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from carpool_batching import Session, SessionSpec
@@ -29,6 +31,8 @@ class Backend:
     """That package, if the extra has another name."""
     is_graph: bool = False
     """Whether a model is a graph, from which `SessionSpec.stateful` is read and not guessed."""
+    in_worker: bool = False
+    """Whether it runs in a child process unless the settings say otherwise."""
 
     def load(self, path: Path, options: LoadOptions) -> dict[str, Session]:
         """Returns a session for each signature. Every failure is a `LoadError`."""
@@ -63,7 +67,7 @@ _ONNX_AND_TEXT = Backend("onnx", reentrant=True, module="text.beside", is_graph=
 _TEXT = Backend(
     "text", reentrant=True, module="text.model", extra="text", package="tokenizers", is_graph=True
 )
-_PYTHON = Backend("python", reentrant=False, module="python.model")
+_PYTHON = Backend("python", reentrant=False, module="python.model", in_worker=True)
 _BY_SUFFIX = {
     ".onnx": _ONNX,
     ".py": _PYTHON,
@@ -73,9 +77,21 @@ _BY_SUFFIX = {
 _TENSORFLOW = Backend(
     "tensorflow", reentrant=True, module="tensorflow.saved_model", extra="tensorflow", is_graph=True
 )
+# Like a graph, a fitted estimator is not changed by predicting: scikit-learn's rules say so.
+_BOOSTER = Backend(
+    "tabular", True, module="tabular.model", extra="tabular", is_graph=True, package="pandas"
+)
+_PICKLE = replace(_BOOSTER, reentrant=False, in_worker=True)
 
+PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle", ".skops")
+BOOSTER_SUFFIXES = (".ubj", ".json", ".txt")
+MLMODEL = "MLmodel"
 MODEL_SUFFIXES = tuple(_BY_SUFFIX)
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+FORMATS = (
+    f"a file that ends in {', '.join(MODEL_SUFFIXES)}, .joblib, .pkl or .skops, one that XGBoost "
+    "or LightGBM saved, or a folder with a saved_model.pb or an MLmodel"
+)
 
 
 def backend_for(path: Path, settings: ModelSettings | None = None) -> Backend:
@@ -90,12 +106,26 @@ def backend_for(path: Path, settings: ModelSettings | None = None) -> Backend:
     if path.is_dir():
         if any((path / name).exists() for name in SAVED_MODEL_FILES):
             return _TENSORFLOW
-    elif backend := _BY_SUFFIX.get(path.suffix.lower()):
+    elif (backend := _BY_SUFFIX.get(path.suffix.lower())) or (backend := _tabular_backend(path)):
         return backend
-    raise LoadError(
-        f"{path} is not a model: expected a file that ends in {', '.join(MODEL_SUFFIXES)}, "
-        "or a folder with a saved_model.pb"
-    )
+    raise LoadError(f"{path} is not a model: expected {FORMATS}")
+
+
+def _tabular_backend(path: Path) -> Backend | None:
+    if path.name == MLMODEL:
+        from carpool_server.backends.tabular.mlmodel import MlModel
+
+        saved = MlModel.read(path)
+        return _BOOSTER if saved.is_booster else replace(_PICKLE, is_graph=bool(saved.flavor))
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".txt"):  # Most such files are something else.
+        with suppress(OSError), path.open("rb") as file:
+            start = file.read(4096).removeprefix(codecs.BOM_UTF8)
+            is_booster = b'"learner"' in start or start.startswith(
+                (b"tree", b"version https://git")
+            )
+            return _BOOSTER if is_booster or not start else None
+    return _PICKLE if suffix in PICKLE_SUFFIXES else _BOOSTER if suffix == ".ubj" else None
 
 
 def _check_downloaded(path: Path) -> None:

@@ -1,7 +1,7 @@
 """What every backend is told when it loads a model, and how it says that it cannot."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,9 @@ class LoadOptions:
     tags: tuple[str, ...] = ("serve",)
     """Which graph of a SavedModel to load."""
     inputs: Mapping[str, TensorSpec] = field(default_factory=dict)
-    """The inputs of a TorchScript model. Other formats declare their own, and ignore these."""
+    """The inputs of a TorchScript model, and those that a tabular one leaves open."""
+    sample: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """For a tabular model, some real values of each column."""
     outputs: Mapping[str, TensorSpec] = field(default_factory=dict)
     """The outputs of a TorchScript model."""
     stateful: bool = False
@@ -69,6 +71,12 @@ class LoadOptions:
     """Where to keep what is slow to make."""
     frozen: Frozen | None = None
     """How the files that are being loaded relate to the user's own."""
+
+    def is_text(self, column: str) -> bool:
+        """Whether the settings or the sample say so."""
+        if column in self.inputs:
+            return self.inputs[column].accepts_dtype("string")
+        return any(isinstance(value, str) for value in self.sample.get(column, ()))
 
     def cuda_index(self) -> int | None:
         """Which GPU `device` names; `None` for the CPU."""

@@ -5,6 +5,7 @@ No single call into rapidjson or numpy lets go of the GIL, so both are given the
 
 from collections.abc import Callable, Iterator
 from itertools import chain
+from types import NoneType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from carpool_batching import InvalidInput
 from carpool_batching.core.casting import cast
 from carpool_batching.core.dtypes import STRING_DTYPES, Array
 from carpool_batching.core.layout import MAX_RANK
+from carpool_batching.core.tables import MISSING_TEXT
 
 T = TypeVar("T")
 
@@ -26,7 +28,7 @@ _KINDS = {
     bytes: "bytes",
     list: "a list",
     dict: "an object",
-    type(None): "null",
+    NoneType: "null",
 }
 
 
@@ -35,15 +37,24 @@ def kind_of(value: object) -> str:
     return _KINDS[type(value)]
 
 
-def to_array(name: str, value: Any, dtype: str) -> Array:
-    """A JSON value, nested to any rank, as an array of that shape. Errors name the input."""
+def to_array(name: str, value: Any, dtype: str, in_table: bool = False) -> Array:
+    """A JSON value, nested to any rank, as an array of that shape. Errors name the input.
+
+    Null is NaN among floats. In a table it is also a gap in text, and true and false are numbers.
+    """
     shape, items, kinds = _flatten(name, value)
     wanted: set[type] = {str, bytes} if dtype in STRING_DTYPES else {int, float}
+    if in_table and dtype in STRING_DTYPES and kinds & {NoneType, float}:
+        items = [MISSING_TEXT if x is None or x != x else x for x in items]  # pandas writes NaN.
+        kinds = _distinct(type, items)
+    if dtype == "bool" or (in_table and dtype not in STRING_DTYPES):
+        wanted.add(bool)
+    if "float" in dtype:
+        wanted.add(NoneType)
     # Checked before numpy sees them: it would widen every element to the longest string.
-    if stray := kinds - wanted - ({bool} if dtype == "bool" else set()):
-        raise InvalidInput(
-            f"input {name!r} holds {min(map(_KINDS.__getitem__, stray))}, expected {dtype}"
-        )
+    if stray := kinds - wanted:
+        found = min(_KINDS.get(kind, kind.__name__) for kind in stray)
+        raise InvalidInput(f"input {name!r} holds {found}, expected {dtype}")
     pieces = [cast(name, piece, dtype) for piece in _in_pieces(items)] or [cast(name, [], dtype)]
     return np.concatenate(pieces).reshape(shape)
 

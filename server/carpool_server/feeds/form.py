@@ -1,25 +1,51 @@
 """How one row of a file becomes a request, and how its answer becomes a row again."""
 
-from collections.abc import Collection, Iterator, Mapping
+import difflib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from carpool_batching import InvalidInput, SessionSpec, Tensors, TensorSpec
 from carpool_batching.core.casting import means_the_same
 from carpool_batching.core.dtypes import Array
+from carpool_batching.core.tables import fit_shape, loosely, match_columns
 from carpool_server.common.names import listed
 
+Carried: TypeAlias = Mapping[str, Any]
+"""Columns that go from the input to the output as they are, each a list or an Arrow array."""
 
-class Row(NamedTuple):
+
+class Block(NamedTuple):
+    """Rows that follow each other in a file."""
+
     feeds: Tensors | InvalidInput
-    """A request, or why this row makes none."""
-    line: int | None = None
+    """A request, or why this one row makes none."""
+    lines: Sequence[int | None] = (None,)
+    """One for each row."""
+    carried: Carried = MappingProxyType({})
+
+    @property
+    def rows(self) -> int:
+        return len(self.lines)
+
+    def part(self, start: int, stop: int) -> "Block":
+        if start == 0 and stop >= self.rows:
+            return self
+        assert not isinstance(self.feeds, InvalidInput)
+        feeds, carried = (
+            {n: x[start:stop] for n, x in m.items()} for m in (self.feeds, self.carried)
+        )
+        return Block(feeds, self.lines[start:stop], carried)
+
+    def parts(self, rows: int) -> Iterator["Block"]:
+        return (self.part(start, start + rows) for start in range(0, self.rows, rows))
 
 
 class Rows(NamedTuple):
-    each: Iterator[Row]
+    each: Iterator[Block]
     total: int | None
 
 
@@ -34,6 +60,7 @@ class RowForm:
     spec: SessionSpec
     whole: bool = False
     only_inputs: bool = False
+    how_to_set_aside = ""
 
     @property
     def required(self) -> list[str]:
@@ -57,6 +84,38 @@ class RowForm:
             )
         return [name for name in columns if name in self.spec.inputs]
 
+    def sort_columns(
+        self, columns: Collection[str], any_case: bool = False
+    ) -> tuple[dict[str, str], list[str]]:
+        """The column of each input, and the columns to carry to the output."""
+        given = [name for name in columns if not self.sets_aside(name)]
+        if any_case or self.spec.is_table:
+            inputs = match_columns(given, self.spec.inputs)
+        else:
+            inputs = {name: name for name in given if name in self.spec.inputs}
+        if missing := [name for name in self.required if name not in inputs]:
+            raise InvalidInput(
+                f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
+            )
+        taken = set(inputs.values())
+        others = [name for name in columns if name not in taken]
+        if others and len(inputs) < len(self.spec.inputs):
+            self.check_spelling(others, [name for name in self.spec.inputs if name not in inputs])
+        return inputs, self.carried(others)
+
+    def sets_aside(self, column: str) -> bool:
+        """Whether the user has said that it is no input."""
+        return False
+
+    def carried(self, others: Sequence[str]) -> list[str]:
+        """Of the columns that are not inputs."""
+        if others and self.only_inputs and not self.spec.is_table:
+            raise InvalidInput(f"unknown input {others[0]!r}; expected {listed(self.spec.inputs)}")
+        return []
+
+    def check_spelling(self, others: Sequence[str], absent: Sequence[str]) -> None:
+        """Of the columns that are not inputs, while optional inputs are `absent`."""
+
     def check_dtype(self, name: str, dtype: np.dtype[Any]) -> None:
         """Of an array that can be cast. For a sample, that is enough."""
 
@@ -70,7 +129,7 @@ class RowForm:
     def feed(self, name: str, value: Array) -> Array:
         tensor = self.spec.inputs[name]
         if not self._lacks_a_dimension(tensor):
-            return value
+            return fit_shape(value, tensor) if self.spec.is_table else value
         # A row may also be written as a request of one row, and one value without its brackets.
         for shape in ((1, *value.shape), value.shape, value.shape or (1, 1)):
             if shape[:1] == (1,) and tensor.accepts_shape(shape):
@@ -106,7 +165,23 @@ class JobForm(RowForm):
     """For rows whose answers are kept. It refuses what the client would, and guesses nothing."""
 
     ignored: Collection[str]
+    kept: Collection[str]
+    can_carry: bool
     signature: str
+    how_to_set_aside = "; name the others with --keep or --ignore"
+
+    def sets_aside(self, column: str) -> bool:
+        return column in self.ignored or column in self.kept
+
+    def carried(self, others: Sequence[str]) -> list[str]:
+        if not self.can_carry:
+            self._refuse_unknown(others, ", or write a format that carries it, such as .csv")
+        return [name for name in others if name not in self.ignored]
+
+    def check_spelling(self, others: Sequence[str], absent: Sequence[str]) -> None:
+        names = list(map(loosely, absent))
+        alike = [c for c in others if difflib.get_close_matches(loosely(c), names, cutoff=0.5)]
+        self._refuse_unknown([c for c in alike if c not in self.kept], ", or carry it with --keep")
 
     def inputs_among(self, columns: Collection[str]) -> list[str]:
         inputs = super().inputs_among([name for name in columns if name not in self.ignored])
@@ -115,7 +190,7 @@ class JobForm(RowForm):
 
     def check_dtype(self, name: str, dtype: np.dtype[Any]) -> None:
         wanted = self.spec.inputs[name].dtype
-        if not means_the_same(dtype, wanted):
+        if not (self.spec.is_table or means_the_same(dtype, wanted)):
             raise InvalidInput(
                 f"input {name!r} is {dtype.name}, expected {wanted}; if the values need no scaling "
                 f"or other step, save them with .astype({wanted!r})"
@@ -128,11 +203,11 @@ class JobForm(RowForm):
             )
         self._refuse_unknown([name for name in members if name != "signature_name"])
 
-    def _refuse_unknown(self, names: Collection[str]) -> None:
+    def _refuse_unknown(self, names: Collection[str], other_way: str = "") -> None:
         if unknown := [name for name in names if name not in self.ignored]:
             raise InvalidInput(
                 f"unknown input {unknown[0]!r:.80}; expected {listed(self.spec.inputs)}. Correct "
-                "the name, or leave the column out with --ignore"
+                f"the name, or leave the column out with --ignore{other_way}"
             )
 
 

@@ -9,10 +9,14 @@ from typing import Any
 from carpool_batching import InvalidInput, Tensors
 from carpool_server.common.json_arrays import kind_of, to_array
 from carpool_server.common.json_bytes import decode_b64
-from carpool_server.feeds.form import Row, RowForm, Rows
+from carpool_server.feeds.form import Block, RowForm, Rows
 
 MAX_JSON_BYTES = 256 * 2**20
 """For a .json file, and for one line of a .jsonl file. Each is parsed whole."""
+_RECORDS = (
+    "expected a list of rows, as pandas writes with orient='records', or for each input a list "
+    "with as many rows"
+)
 
 
 def json_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
@@ -28,7 +32,7 @@ def json_requests(stream: io.BufferedReader, form: RowForm) -> list[Tensors]:
     values = content if isinstance(content, list) else [content]
     if not values or not all(isinstance(value, dict) for value in values):
         raise InvalidInput('expected inputs by name, as in {"x": [[1, 2]]}, or a list of those')
-    return [_feeds(value, form) for value in values]
+    return [_feeds(value, form, {}) for value in values]
 
 
 def json_lines_rows(stream: io.BufferedReader, form: RowForm) -> Rows:
@@ -48,29 +52,34 @@ def _lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _line_row(number: int, line: str, form: RowForm) -> Row:
+def _line_row(number: int, line: str, form: RowForm) -> Block:
     try:
-        return Row(_feeds(_parse(line), form), number)
+        return _row(_parse(line), form, number)
     except json.JSONDecodeError as error:
         problem = f"the line is not one JSON value, at column {error.pos + 1}: {_cause(error)}"
-        return Row(InvalidInput(problem), number)
+        return Block(InvalidInput(problem), (number,))
     except InvalidInput as error:
-        return Row(error, number)
+        return Block(error, (number,))
 
 
-def _row(value: Any, form: RowForm) -> Row:
+def _row(value: Any, form: RowForm, line: int | None = None) -> Block:
+    carried: dict[str, list[Any]] = {}
     try:
-        return Row(_feeds(value, form))
+        return Block(_feeds(value, form, carried), (line,), carried)
     except InvalidInput as error:
-        return Row(error)
+        return Block(error, (line,), carried)
 
 
-def _feeds(value: Any, form: RowForm) -> Tensors:
+def _feeds(value: Any, form: RowForm, carried: dict[str, list[Any]]) -> Tensors:
+    """It fills in `carried` first, so that a row that fails still has its id."""
     if not isinstance(value, dict):
         value = {form.only_input(f"a row must be an object, not {kind_of(value)}"): value}
+    inputs, others = form.sort_columns(value)
+    carried.update((name, [value[name]]) for name in others)
+    tensors, is_table = form.spec.inputs, form.spec.is_table
     return {
-        name: form.feed(name, to_array(name, value[name], form.spec.inputs[name].dtype))
-        for name in form.inputs_among(value)
+        name: form.feed(name, to_array(name, value[key], tensors[name].dtype, is_table))
+        for name, key in inputs.items()
     }
 
 
@@ -84,15 +93,16 @@ def _as_rows(content: Any, form: RowForm) -> list[Any]:
         return content
     if not isinstance(content, dict):
         raise InvalidInput(f"it holds {kind_of(content)}, expected a list of rows")
-    columns = {name: content[name] for name in form.inputs_among(content)}
-    if all(_depth(value) == form.row_rank(name) for name, value in columns.items()):
+    is_split = {"columns", "data"} <= content.keys() - form.spec.inputs.keys()
+    if is_split or (content and all(isinstance(value, dict) for value in content.values())):
+        raise InvalidInput(_RECORDS)
+    inputs, others = form.sort_columns(content)
+    columns = {key: content[key] for key in (*others, *inputs.values())}
+    if all(_depth(content[key]) == form.row_rank(name) for name, key in inputs.items()):
         return [columns]
     lengths = {len(value) if isinstance(value, list) else None for value in columns.values()}
     if len(lengths) > 1 or None in lengths:
-        raise InvalidInput(
-            "expected a list of rows, as pandas writes with orient='records', or for each input "
-            "a list with as many rows"
-        )
+        raise InvalidInput(_RECORDS)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from carpool_batching import InvalidInput, Tensors
 from carpool_batching.core.casting import cast
 from carpool_batching.core.dtypes import Array
-from carpool_server.feeds.form import Row, RowForm, Rows
+from carpool_server.feeds.form import Block, RowForm, Rows
 
 MAX_PIECE_BYTES = 2**31
 _PIECE_BYTES = 2**20
@@ -122,15 +122,17 @@ def _check_fit(name: str, column: _Column, form: RowForm) -> None:
     form.check_dtype(name, column.dtype)
 
 
-def _rows(columns: Mapping[str, _Column], form: RowForm) -> Iterator[Row]:
+def _rows(columns: Mapping[str, _Column], form: RowForm) -> Iterator[Block]:
     dtypes = {name: form.spec.inputs[name].dtype for name in columns}
     with _damage_explained():
         for values in zip(*columns.values(), strict=True):
             named = zip(columns, values, strict=True)
             try:
-                row = Row({name: form.feed(name, cast(name, x, dtypes[name])) for name, x in named})
+                row = Block(
+                    {name: form.feed(name, cast(name, x, dtypes[name])) for name, x in named}
+                )
             except InvalidInput as error:
-                row = Row(error)
+                row = Block(error)
             yield row
 
 

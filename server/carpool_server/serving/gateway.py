@@ -248,7 +248,7 @@ class Gateway:
         # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
         routes = self._routes
         version = self.registry.resolve(header.model, header.version, header.label)
-        signature = header.signature or version.signature_taking(header.layout)
+        signature = version.signature_for(header.signature, [t.name for t in header.layout])
         if tryout := self.registry.tryout(version, header.version, header.label):
             credit = partial(_credit, tryout.candidate)
             session = tryout.session(version, signature, self.registry.is_stateful, credit)

@@ -1,7 +1,7 @@
 """A loaded version of a model: its signatures, each a session that is ready for requests."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -13,7 +13,7 @@ from carpool_batching import (
     SessionSpec,
     Verdict,
 )
-from carpool_batching.core.layout import Layout
+from carpool_batching.core.tables import MATRIX_INPUT, MATRIX_SIGNATURE
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.serving.holds import Holds
 from carpool_server.serving.meters import RequestMeter, VersionMeters
@@ -93,12 +93,14 @@ class ServedVersion:
         is_named = len(self.signatures) > 1 and name in self.signatures
         return self.meters.requests[f"{api}/{name}" if is_named else api]
 
-    def signature_taking(self, layout: Layout) -> str:
-        """That of text, where a model that has always taken token ids is sent text. Else none."""
-        names = {tensor.name for tensor in layout}
-        specs = ((name, signature.spec) for name, signature in self.signatures.items())
-        fitting = (n for n, spec in specs if spec.measure and names and names <= spec.inputs.keys())
-        return next(fitting, "")
+    def signature_for(self, name: str, inputs: Collection[str]) -> str:
+        """`name`, unless a table comes as one matrix, or text to a model that also takes ids."""
+        if len(inputs) == 1 and MATRIX_INPUT in inputs and MATRIX_SIGNATURE in self.signatures:
+            spec = self.signature(name).spec
+            return MATRIX_SIGNATURE if spec.is_table and MATRIX_INPUT not in spec.inputs else name
+        specs = ((key, signature.spec) for key, signature in self.signatures.items())
+        texts = (key for key, spec in specs if spec.measure and set(inputs) <= spec.inputs.keys())
+        return name or (next(texts, "") if inputs else "")
 
     def queued_rows(self) -> int:
         return sum(queue.queued_rows() for queue in self._queues)

@@ -86,7 +86,8 @@ class BatchingSettings(Table):
     max_batch_size: Count = Field(
         default_factory=_largest_allowed,
         description="The most rows in one model run; larger requests are split. Where only "
-        "`allowed_batch_sizes` is given, it is the largest of those.",
+        "`allowed_batch_sizes` is given, it is the largest of those. For a tabular model the "
+        "default is 8192.",
     )
     batch_timeout_ms: Duration | None = Field(
         default=None,
@@ -98,7 +99,8 @@ class BatchingSettings(Table):
     )
     max_queued_rows: Count = Field(
         default=_BATCHING.max_queued_rows,
-        description="Past this many waiting rows, requests are refused as UNAVAILABLE.",
+        description="Past this many waiting rows, requests are refused as UNAVAILABLE. For a "
+        "tabular model the default is 65536.",
     )
     max_queued_bytes: Bytes = Field(
         default=_BATCHING.max_queued_bytes,
@@ -165,7 +167,7 @@ class ExecutionSettings(Table):
     isolation: Literal["thread", "process"] | None = Field(
         default=None,
         description="Whether the model runs in the server's process or in a child. Left out, it "
-        "is `process` for Python models and `thread` for others.",
+        "is `process` for Python models and pickles, and `thread` for others.",
     )
     stateful: StrictBool | None = Field(
         default=None,
@@ -210,7 +212,7 @@ class ExecutionSettings(Table):
     file: Annotated[Text, AfterValidator(_file_name)] | None = Field(
         default=None, description="The model's file, where a version's folder has several."
     )
-    backend: Literal["onnx", "pytorch", "tensorflow", "python"] | None = Field(
+    backend: Literal["onnx", "pytorch", "tensorflow", "python", "tabular"] | None = Field(
         default=None,
         description="Load only a file of this format, whatever lies beside it, "
         "unless `file` names one.",

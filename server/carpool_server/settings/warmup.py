@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, StrictBool
 
 from carpool_server.settings.fields import ONE_OR_MANY, Count, Duration, LocalPath, Table
 
-_SAMPLE_SUFFIXES = (".npz", ".npy", ".json")
+_SAMPLE_SUFFIXES = (".npz", ".npy", ".json", ".jsonl", ".csv", ".parquet")
 
 
 def _sample_file(path: Path) -> Path:
@@ -53,7 +53,7 @@ class WarmupSettings(Table):
     ] = Field(
         default=(),
         description="`.npz`, `.npy` or `.json` files of requests to use in place of made-up "
-        "ones, relative to the settings file.",
+        "ones, or `.jsonl`, `.csv` or `.parquet` files of rows, relative to the settings file.",
     )
 
     @property

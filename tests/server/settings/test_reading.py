@@ -114,7 +114,7 @@ def test_a_file_saved_on_windows_reads_the_same(model):
         ("versions.specific = []", "versions.specific: expected a list that is not empty"),
         ("versions.labels.2 = 1", "versions.labels.2: a label cannot be a number"),
         ("versions.labels.'a/b' = 1", 'versions.labels."a/b": a name is'),
-        ("warmup.samples = ['a.pkl']", "warmup.samples[0]: expected a .npz, .npy, .json file"),
+        ("warmup.samples = ['a.pkl']", "warmup.samples[0]: expected a .npz, .npy, .json, "),
         ("[batching\n", "is not valid TOML"),
         pytest.param("a = " + "[" * 5000, "nested", id="deep"),
         pytest.param("#" * 2**22 + "\n", "at most 4 MiB", id="large"),

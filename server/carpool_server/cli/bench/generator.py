@@ -19,7 +19,7 @@ from carpool_batching import Tensors
 from carpool_client import AsyncClient, CarpoolError, Outputs
 from carpool_server.cli.bench.tally import Step, Tally
 from carpool_server.cli.common.connecting import Target
-from carpool_server.cli.common.reading import request_bytes
+from carpool_server.feeds.reading import request_bytes
 
 MAX_IN_FLIGHT = 4096
 MAX_BYTES_IN_FLIGHT = 2**30

@@ -16,9 +16,9 @@ from carpool_server.cli.bench.generator import Workload, generate
 from carpool_server.cli.bench.tally import Step, Tally
 from carpool_server.cli.common.connecting import Target
 from carpool_server.cli.common.errors import UserError
-from carpool_server.cli.common.reading import read_sample, request_bytes
+from carpool_server.cli.common.reading import read_sample
 from carpool_server.feeds.form import RowForm
-from carpool_server.feeds.reading import MAX_SAMPLE_BYTES
+from carpool_server.feeds.reading import MAX_SAMPLE_BYTES, request_bytes
 
 _MADE_UP_REQUESTS = 8
 _START_SECONDS = 120.0

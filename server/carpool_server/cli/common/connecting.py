@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import grpc
 
 from carpool_batching import InvalidInput, SessionSpec
+from carpool_batching.core.tables import MATRIX_SIGNATURE
 from carpool_client import AsyncClient, CarpoolError, Client, ModelInfo, NotFound, Tls
 from carpool_protos.credentials import read_tokens
 from carpool_server.cli.common.errors import UserError, did_you_mean
@@ -66,6 +67,7 @@ class Target:
     mode: str
     number: int
     """What `version` stood for when the model was described."""
+    max_request_bytes: int
 
     def pinned(self) -> Self:
         return replace(self, version=str(self.number))
@@ -87,6 +89,9 @@ def find_target(
 ) -> Target:
     info = _describe(connection, model, version)
     name = signature or text_signature(info, source) or info.default_signature
+    is_matrix = source and source.suffix.lower() == ".npy" and info.backend == "tabular"
+    if is_matrix and not signature and MATRIX_SIGNATURE in info.signatures:
+        name = MATRIX_SIGNATURE
     if name not in info.signatures:
         wanted = f"signature {signature!r}" if signature else "default signature"
         raise UserError(
@@ -98,7 +103,16 @@ def find_target(
     except InvalidInput as error:
         raise UserError(f"--fetch: {error}") from None
     spec = replace(found.spec, outputs={output: found.outputs[output] for output in outputs})
-    return Target(connection, model, version, name, spec, found.batching_mode, info.version)
+    return Target(
+        connection,
+        model,
+        version,
+        name,
+        spec,
+        found.batching_mode,
+        info.version,
+        info.max_request_bytes,
+    )
 
 
 def _describe(connection: Connection, model: str, version: str | None) -> ModelInfo:

@@ -20,8 +20,8 @@ from carpool_batching import (
 )
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import flatten
-from carpool_server.cli.common.reading import request_bytes
 from carpool_server.cli.inspect.rates import Timing, batch_sizes, time_sizes
+from carpool_server.feeds.reading import request_bytes
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.modes import choose_mode
 from carpool_server.serving.served import ServedSignature, ServedVersion

@@ -16,7 +16,8 @@ _MOST_IN_FLIGHT = 1024  # A server reads no further ahead in one stream.
 def run(
     model: options.Model,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A .npy, .npz, .json or .jsonl file of rows.")
+        Path,
+        typer.Argument(metavar="INPUT", help="A .csv, .parquet, .npy, .npz, .json or .jsonl file."),
     ],
     output: Annotated[
         Path, flag("--output", "FILE", "Where the answers go, in any of the same formats.")
@@ -28,11 +29,16 @@ def run(
     whole_requests: options.WholeRequests = False,
     ignored: Annotated[
         list[str] | None,
-        flag("--ignore", "NAME", "A column to leave out, such as an id. Repeat it for more."),
+        flag("--ignore", "NAME", "A column to leave out of the output. Repeat it for more."),
+    ] = None,
+    kept: Annotated[
+        list[str] | None,
+        flag("--keep", "NAME", "A column to carry to the output that might pass for an input."),
     ] = None,
     num_parallel_calls: Annotated[
-        int, flag("--num-parallel-calls", "N", "The most rows in flight.")
-    ] = 128,
+        int | None,
+        flag("--num-parallel-calls", "N", "The most rows in flight. By default it adapts."),
+    ] = None,
     timeout: Annotated[
         float | None, flag("--timeout", "S", "A row fails if it takes more seconds than this.")
     ] = None,
@@ -51,9 +57,11 @@ def run(
 
     The answers are in the order of the rows, and all from one version. Rows that fail are reported
     by number, and make the exit code 1. The output is never left half-written.
+    Columns that are not inputs, such as an id, are carried to the output.
 
     \b
     Examples:
+      carpool run churn customers.csv --output scored.csv
       carpool run digits images.npy --output answers.npz
       carpool run digits images.npz --fetch label --output labels.npy
       carpool run embed texts.jsonl --server models.internal:8500 --output vectors.jsonl
@@ -62,7 +70,8 @@ def run(
     from carpool_server.cli.run.job import Job
 
     with user_mistakes():
-        within("--num-parallel-calls", num_parallel_calls, 1, _MOST_IN_FLIGHT)
+        if num_parallel_calls is not None:
+            within("--num-parallel-calls", num_parallel_calls, 1, _MOST_IN_FLIGHT)
         within("--retries", retries, 0, 100)
         if timeout is not None:
             within("--timeout", timeout, 0.001, options.MAX_SECONDS)
@@ -76,6 +85,7 @@ def run(
             output,
             whole_requests,
             ignored or (),
+            kept or (),
             num_parallel_calls,
             timeout,
         )

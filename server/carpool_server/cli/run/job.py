@@ -14,12 +14,14 @@ from tqdm import tqdm
 from carpool_batching import InvalidInput
 from carpool_server.cli.common.connecting import Target
 from carpool_server.cli.common.errors import UserError
-from carpool_server.cli.common.reading import open_rows, place
+from carpool_server.cli.common.reading import open_rows
 from carpool_server.cli.common.terminal import counted, figure, plain
+from carpool_server.cli.run.blocks import Pace, are_independent
 from carpool_server.cli.run.revisions import any_changed, revisions
 from carpool_server.cli.run.sending import Outcome, send_rows
-from carpool_server.cli.run.writing import Writer, open_writer
+from carpool_server.cli.run.writing import Writer, can_carry, open_writer
 from carpool_server.feeds.form import JobForm, RowForm
+from carpool_server.feeds.reading import place
 
 MOST_FAILURES_SHOWN = 10
 HOPELESS_AFTER = 1000
@@ -34,7 +36,8 @@ class Job:
     output: Path
     whole_requests: bool
     ignored: Sequence[str]
-    in_flight: int
+    kept: Sequence[str]
+    in_flight: int | None
     timeout: float | None
     rows: int = 0
     failures: list[dict[str, Any]] = field(default_factory=list)
@@ -45,27 +48,33 @@ class Job:
 
     def run(self) -> None:
         target, started = self.target, time.monotonic()
-        if inputs := [name for name in self.ignored if name in RowForm(target.spec).required]:
-            raise UserError(f"--ignore names {inputs[0]!r}, which the model needs")
+        for flag, names in {"--ignore": self.ignored, "--keep": self.kept}.items():
+            if inputs := [name for name in names if name in RowForm(target.spec).required]:
+                raise UserError(f"{flag} names {inputs[0]!r}, which the model needs")
         form = JobForm(
-            target.spec, self.whole_requests, ignored=self.ignored, signature=target.signature
+            target.spec,
+            self.whole_requests,
+            ignored=self.ignored,
+            kept=self.kept,
+            can_carry=can_carry(self.output),
+            signature=target.signature,
         )
+        pace = Pace(target, are_independent(target) and not self.whole_requests, self.in_flight)
         before = revisions(target)
         with (
             open_rows(self.source, form) as rows,
-            open_writer(self.output, self.target.spec.outputs) as writer,
+            open_writer(self.output, target.spec) as writer,
         ):
             if self.output.exists() and self.output.samefile(self.source):
                 raise UserError(f"--output is the input, {self.source}; choose another")
             with (
-                closing(
-                    send_rows(self.target, rows.each, self.in_flight, self.timeout)
-                ) as outcomes,
+                closing(send_rows(target, rows.each, pace, self.timeout)) as outcomes,
                 # With `disable=None` there is a bar only on a terminal.
-                tqdm(outcomes, total=rows.total, unit=" rows", leave=False, disable=None) as bar,
+                tqdm(total=rows.total, unit=" rows", leave=False, disable=None) as bar,
             ):
-                for outcome in bar:
+                for outcome in outcomes:
                     self._record(outcome, form, writer)
+                    bar.update(outcome.block.rows)
                     if self.rows == HOPELESS_AFTER and not self.versions:
                         break
             if any_changed(before, revisions(target)):
@@ -91,15 +100,23 @@ class Job:
         return f"Wrote {counted(self.rows, 'row')}{marked} to {self.output} in {speed}"
 
     def _record(self, outcome: Outcome, form: RowForm, writer: Writer) -> None:
+        block, outputs = outcome
         try:
-            if isinstance(outcome.outputs, str):
-                raise InvalidInput(outcome.outputs)
-            writer.add(form.answer(outcome.outputs))
-            self.versions.add(outcome.outputs.version)
+            if isinstance(outputs, str):
+                raise InvalidInput(outputs)
+            if block.rows == 1:
+                writer.add({n: x[None] for n, x in form.answer(outputs).items()}, block.carried)
+            elif all(x.shape[:1] == (block.rows,) for x in outputs.values()):
+                writer.add(outputs, block.carried)
+            else:
+                raise UserError(
+                    f"{block.rows} rows got another number of answers; give --retries 0"
+                )
+            self.versions.add(outputs.version)
         except InvalidInput as error:
-            writer.add_failure(self.rows, error.message)
-            self.failures.append({"row": self.rows, "line": outcome.line, "error": error.message})
-        self.rows += 1
+            writer.add_failure(self.rows, error.message, block.carried)
+            self.failures.append({"row": self.rows, "line": block.lines[0], "error": error.message})
+        self.rows += block.rows
         # Failures are held back until a row succeeds, so that a file that is all wrong is one line.
         while self.versions and self._shown < min(len(self.failures), MOST_FAILURES_SHOWN):
             _tell(_described(self.failures[self._shown]))

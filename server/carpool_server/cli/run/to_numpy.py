@@ -3,17 +3,17 @@
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from carpool_batching import Tensors, TensorSpec
+from carpool_batching import SessionSpec, Tensors
 from carpool_batching.core.dtypes import NUMPY_DTYPES, Array
 from carpool_server.cli.common.errors import UserError
 from carpool_server.common.names import listed
+from carpool_server.feeds.form import Carried
 
 FAILED_ROWS = "failed_rows"
 
@@ -21,18 +21,18 @@ FAILED_ROWS = "failed_rows"
 class NpzWriter:
     """A failed row holds NaN, zeros or empty text, and its number is in the array `failed_rows`."""
 
-    def __init__(self, file: BinaryIO, outputs: Mapping[str, TensorSpec]) -> None:
+    def __init__(self, file: BinaryIO, spec: SessionSpec) -> None:
         self._file = file
-        self._columns = {name: _Column(name, Path(file.name).parent) for name in outputs}
+        self._columns = {name: _Column(name, Path(file.name).parent) for name in spec.outputs}
         self._failed: list[int] = []
         self._rows = 0
 
-    def add(self, outputs: Tensors) -> None:
+    def add(self, outputs: Tensors, carried: Carried) -> None:
         for name, column in self._columns.items():
             column.put(self._rows, outputs[name])
-        self._rows += 1
+        self._rows += max(map(len, outputs.values()))
 
-    def add_failure(self, number: int, message: str) -> None:
+    def add_failure(self, number: int, message: str, carried: Carried) -> None:
         if FAILED_ROWS in self._columns:
             raise UserError(
                 f"row {number} failed, and an output is called {FAILED_ROWS!r}; use .jsonl"
@@ -57,13 +57,13 @@ class NpzWriter:
 class NpyWriter(NpzWriter):
     """It has nowhere to say that a row failed, so it takes only a run in which none did."""
 
-    def __init__(self, file: BinaryIO, outputs: Mapping[str, TensorSpec]) -> None:
-        if len(outputs) != 1:
+    def __init__(self, file: BinaryIO, spec: SessionSpec) -> None:
+        if len(outputs := spec.outputs) != 1:
             raise UserError(
                 f"a .npy file holds one output, and the model gives {listed(outputs)}; pick one "
                 "with --fetch, or write a .npz file"
             )
-        super().__init__(file, outputs)
+        super().__init__(file, spec)
 
     def finish(self) -> None:
         if self._failed:
@@ -86,15 +86,16 @@ class _Column:
         self._rows = 0
 
     def put(self, number: int, array: Array) -> None:
-        """Rows that are skipped are blank."""
+        """`array` has the rows from `number` on. Rows that are skipped are blank."""
         array = self._storable(number, array)
         if self._blank is None:
             is_float = array.dtype.kind in "fc"
-            self._blank = np.full_like(array, np.nan) if is_float else np.zeros_like(array)
-        if array.shape != self._blank.shape:
+            self._blank = np.full_like(array[:1], np.nan) if is_float else np.zeros_like(array[:1])
+        if array.shape[1:] != self._blank.shape[1:]:
             raise UserError(
-                f"output {self._name!r} has shape {list(array.shape)} in row {number}, and "
-                f"{list(self._blank.shape)} before, which no array can hold; write a .jsonl file"
+                f"output {self._name!r} has shape {list(array.shape[1:])} in row {number}, and "
+                f"{list(self._blank.shape[1:])} before, which no array can hold; write a .jsonl "
+                "file"
             )
         if array.dtype != self._blank.dtype and array.dtype.kind not in "SU":
             raise UserError(f"output {self._name!r} changed its dtype; fix --model-version")
@@ -104,9 +105,13 @@ class _Column:
     def save(self, file: IO[bytes], rows: int) -> None:
         blank = self._fill_to(rows)
         if self._texts:
-            np.save(file, np.stack(self._texts), allow_pickle=False)
+            np.save(file, np.concatenate(self._texts), allow_pickle=False)
             return
-        header = {**npy.header_data_from_array_1_0(blank), "shape": (rows, *blank.shape)}
+        header = {
+            **npy.header_data_from_array_1_0(blank),
+            "fortran_order": False,
+            "shape": (rows, *blank.shape[1:]),
+        }
         npy.write_array_header_1_0(file, header)
         self._numbers.seek(0)
         shutil.copyfileobj(self._numbers, file)
@@ -125,7 +130,7 @@ class _Column:
             self._texts.append(array)
         else:
             self._numbers.write(array.tobytes())
-        self._rows += 1
+        self._rows += len(array)
 
     def _storable(self, number: int, array: Array) -> Array:
         """The format has no bfloat16, and holds objects only by pickling them."""
@@ -135,6 +140,7 @@ class _Column:
             return array
         text = array.astype(bytes if array.size and isinstance(array.flat[0], bytes) else str)
         if text.tolist() != array.tolist():
+            number += int(np.argwhere(text.astype(object) != array)[0, 0])
             raise UserError(
                 f"output {self._name!r} ends in a zero byte in row {number}, which numpy would "
                 "drop; write a .jsonl file"

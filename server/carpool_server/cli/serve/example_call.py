@@ -67,6 +67,9 @@ def _command(version: ServedVersion, signature: str, url: str) -> str:
     start = {} if signature == version.default_signature else {"signature_name": signature}
     curl = f"curl -sS {shlex.quote(f'{url}/v1/models/{version.name}:predict')} -w '\\n'"
     cut = "" if _has_a_short_reply(spec) else " | cut -c -500"
+    if spec.examples:
+        record = {name: rows[0] for name, rows in spec.examples.items()}
+        return f"  {curl} -d {shlex.quote(json.dumps({**start, 'instances': [record]}))}{cut}"
     if sum(math.prod(shape) for _, shape in inputs.values()) <= _MOST_SPELLED_OUT:
         values = {name: np.full(shape, value).tolist() for name, (value, shape) in inputs.items()}
         body = json.dumps({**start, "inputs": values}, separators=(",", ":"))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends import MLMODEL, MODEL_SUFFIXES, PICKLE_SUFFIXES, SAVED_MODEL_FILES
 from carpool_server.backends.text.files import MAIN_FILES
 from carpool_server.common.names import listed
 from carpool_server.models.discovery.found import Fault
@@ -21,9 +21,8 @@ _UNSUPPORTED = {
         "a Keras model": ".h5 .keras",
         "a checkpoint of weights": ".pth .ckpt .safetensors pytorch_model.bin",
         "a GGUF model": ".gguf",
-        "a pickle": ".pkl .pickle .joblib",
         "an OpenVINO model": "model.xml",
-        "an XGBoost model": ".ubj .bst xgboost.json xgboost.model",
+        "an XGBoost model in the old format": ".bst xgboost.model",
         "a Core ML model": ".mlmodel",
         "a PaddlePaddle model": ".pdmodel",
         "a DALI pipeline": ".dali",
@@ -43,7 +42,7 @@ class Choice(NamedTuple):
 
 def is_generic(filename: str) -> bool:
     """Whether the name says only that this is the model of its folder."""
-    return split_suffix(filename)[0].lower() == "model" or filename in SAVED_MODEL_FILES
+    return split_suffix(filename)[0].lower() == "model" or filename in (*SAVED_MODEL_FILES, MLMODEL)
 
 
 def is_weights(filename: str) -> bool:
@@ -52,13 +51,35 @@ def is_weights(filename: str) -> bool:
     return suffix in MODEL_SUFFIXES and suffix != ".py"
 
 
+def is_tabular(filename: str) -> bool:
+    """Other models keep such files beside them, so one counts only where there is no other."""
+    is_named = filename == MLMODEL or filename.lower() in (
+        "model.json",
+        "model.txt",
+        "xgboost.json",
+    )
+    return is_named or split_suffix(filename)[1] in (*PICKLE_SUFFIXES, ".ubj")
+
+
+def loose_models(files: Sequence[str]) -> list[str]:
+    """The files at the top of a repository that are each a model."""
+    weights = list(filter(is_weights, files))
+    exported = {split_suffix(name)[0] for name in weights}
+    tables = [
+        name
+        for name in files
+        if is_tabular(name) and not is_generic(name) and split_suffix(name)[0] not in exported
+    ]
+    return weights + [name for name in tables if not (weights and _is_any_pickle(name))]
+
+
 def backend_of(name: str) -> str | None:
     """The backend for a file of this name, if it is a model's."""
     if name in (*SAVED_MODEL_FILES, "model.savedmodel"):
         return "tensorflow"
     if name in MAIN_FILES:
         return "text"
-    return _BACKENDS.get(split_suffix(name)[1])
+    return "tabular" if is_tabular(name) else _BACKENDS.get(split_suffix(name)[1])
 
 
 def narrowed(listing: Listing, counts: Callable[[str], bool] | None) -> Listing:
@@ -102,11 +123,28 @@ def choose(listing: Listing, any_script: bool) -> Choice:
     unsupported = sorted(filter(why_unsupported, listing.files), key=is_generic, reverse=True)
     scripts = [name for name in listing.files if name.endswith(".py") and name != "__init__.py"]
     # A script beside model.plan is taken for what built it, and beside other data for its loader.
-    if any_script and not any(map(is_generic, unsupported)) and (choice := _only(scripts)):
+    tables = list(filter(is_tabular, listing.files))
+    # model.json and model.txt may as well be a script's own settings.
+    built = unsupported + [name for name in tables if not name.lower().endswith((".json", ".txt"))]
+    if any_script and not any(map(is_generic, built)) and (choice := _only(scripts)):
+        return choice
+    if MLMODEL in tables:
+        return Choice(MLMODEL)
+    if not any(map(is_generic, unsupported)) and (choice := _likeliest(tables, built)):
         return choice
     if unsupported:
         return Choice(fault=Fault.UNSUPPORTED, reason=why_unsupported(unsupported[0]) or "")
     return Choice(fault=Fault.EMPTY, reason="there is no model file yet")
+
+
+def _likeliest(tables: Sequence[str], built: Sequence[str]) -> Choice | None:
+    generic = list(filter(is_generic, tables))
+    return _only([name for name in generic if name in built]) or _only(generic) or _only(tables)
+
+
+def _is_any_pickle(filename: str) -> bool:
+    """Unlike joblib's and skops' suffixes, these are used for all kinds of data."""
+    return split_suffix(filename)[1] in (".pkl", ".pickle")
 
 
 def _only(names: Sequence[str]) -> Choice | None:

@@ -10,7 +10,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends import (
+    BOOSTER_SUFFIXES,
+    FORMATS,
+    MLMODEL,
+    MODEL_SUFFIXES,
+    PICKLE_SUFFIXES,
+    SAVED_MODEL_FILES,
+)
 from carpool_server.common.names import NAME_RULE, name_from
 from carpool_server.models.discovery import formats, text_files
 from carpool_server.models.discovery.found import (
@@ -108,12 +115,21 @@ class Finder:
         self, folder: str, listing: Listing, itself: FoundModel, members: list[FoundModel]
     ) -> bool:
         """Weighs a folder as one model, `itself`, against the `members` that it would have."""
-        if any(map(_has_usual_versions, members)):
+        others = [model for model in members if not _is_tabular(model)]
+        if any(map(_has_usual_versions, others)):
             return True
+        if MLMODEL in listing.files and not _any_servable(others):
+            return False
         listing = formats.narrowed(listing, itself.permit.allows)
         if formats.choose_generic(listing) or is_hub_repository(folder, listing):
             return False
         if text_files.main_file(listing):
+            return False
+        has_own = any(version.path for version in itself.versions.values())
+        if any(map(_has_usual_versions, members)) and (_is_tabular(itself) or not has_own):
+            return True
+        is_named = any(formats.is_tabular(n) and formats.is_generic(n) for n in listing.files)
+        if is_named and _is_tabular(itself) and not _any_servable(others):
             return False
         if self._name or itself.settings_file or itself.triton_config:
             in_folders = [model for model in members if model.path.name in listing.folders]
@@ -150,7 +166,7 @@ class Finder:
 
     def _loose_models(self, repository: str, listing: Listing) -> list[FoundModel]:
         models = []
-        for entry in filter(formats.is_weights, listing.files):
+        for entry in formats.loose_models(listing.files):
             path, stem = f"{repository}/{entry}", split_suffix(entry)[0]
             tomls = self._settings_among(stem, repository, listing, *toml_names(stem))
             version = FoundVersion(
@@ -238,12 +254,13 @@ class Finder:
         stem, suffix = split_suffix(filename)
         if filename in SAVED_MODEL_FILES:
             version = FoundVersion(Path(folder), Path(folder))
-        elif suffix in MODEL_SUFFIXES:
+        elif filename == MLMODEL:
+            version = FoundVersion(Path(folder), Path(path))
+        elif suffix in (*MODEL_SUFFIXES, *PICKLE_SUFFIXES, *BOOSTER_SUFFIXES):
             version = FoundVersion(Path(folder), Path(path), owns_folder=False)
         else:
             reason = formats.why_unsupported(filename) or (
-                f"{filename!r} is not a model: expected a {', '.join(MODEL_SUFFIXES)} file, "
-                "or a folder"
+                f"{filename!r} is not a model: expected {FORMATS}"
             )
             problem = Problem(Fault.UNSUPPORTED, reason)
             version = FoundVersion(Path(folder), problem=problem, owns_folder=False)
@@ -305,6 +322,11 @@ class Finder:
 
 def _is_numbered(model: FoundModel) -> bool:
     return any(version.folder.parent == model.path for version in model.versions.values())
+
+
+def _is_tabular(model: FoundModel) -> bool:
+    paths = [version.path for version in model.versions.values() if version.path]
+    return bool(paths) and all(formats.is_tabular(path.name) for path in paths)
 
 
 def _is_empty(found: FoundModel | FoundVersion) -> bool:

@@ -25,6 +25,7 @@ _USUAL_FILES = {
     "pytorch": "model.pt",
     "tensorflow": "saved_model.pb",
     "python": "model.py",
+    "tabular": "model.ubj",
 }
 
 

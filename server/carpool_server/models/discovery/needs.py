@@ -5,7 +5,13 @@ import posixpath
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends import (
+    BOOSTER_SUFFIXES,
+    MLMODEL,
+    MODEL_SUFFIXES,
+    PICKLE_SUFFIXES,
+    SAVED_MODEL_FILES,
+)
 from carpool_server.backends.text.files import CONFIG, MAIN_FILES, MODULES
 from carpool_server.models.discovery import text_files
 from carpool_server.models.discovery.found import FoundVersion
@@ -43,6 +49,10 @@ class Needs:
             return self._text_files(str(path.parent), with_weights=True)
         if suffix == ".onnx" and (root := self._text_root(version, path)):
             return self.follow(text) + self._text_files(root, with_weights=False)
+        if path.name == MLMODEL and path != version.folder:
+            return self._walk(split(text)[0]) or [text]
+        if suffix in (*PICKLE_SUFFIXES, *BOOSTER_SUFFIXES) and path != version.folder:
+            return [text]
         if suffix not in MODEL_SUFFIXES or path == version.folder:
             return self.under(text, _SAVED_MODEL_PARTS)
         if suffix == ".py" and version.owns_folder and (files := self._walk(split(text)[0])):

@@ -4,7 +4,13 @@ import enum
 from dataclasses import dataclass
 from pathlib import Path
 
-from carpool_server.backends import MODEL_SUFFIXES, SAVED_MODEL_FILES
+from carpool_server.backends import (
+    BOOSTER_SUFFIXES,
+    MLMODEL,
+    MODEL_SUFFIXES,
+    PICKLE_SUFFIXES,
+    SAVED_MODEL_FILES,
+)
 from carpool_server.backends.text.files import MAIN_FILES
 from carpool_server.models.discovery.tree import split_suffix
 from carpool_server.settings.errors import key_text
@@ -26,7 +32,7 @@ class Power(enum.IntEnum):
 
 
 # A format is taken to run code as it loads unless it is known not to.
-_BY_SUFFIX = dict.fromkeys(MODEL_SUFFIXES, Power.PICKLE) | {
+_BY_SUFFIX = dict.fromkeys(MODEL_SUFFIXES + PICKLE_SUFFIXES, Power.PICKLE) | {
     ".onnx": Power.DATA,
     ".py": Power.PYTHON,
 }
@@ -35,6 +41,8 @@ _BY_SUFFIX = dict.fromkeys(MODEL_SUFFIXES, Power.PICKLE) | {
 def power_of(filename: str) -> Power:
     if filename in (*SAVED_MODEL_FILES, "model.savedmodel"):
         return Power.GRAPH
+    if filename == MLMODEL:
+        return Power.PICKLE
     return _BY_SUFFIX.get(split_suffix(filename)[1], Power.DATA)
 
 
@@ -42,7 +50,8 @@ def power_of_model(path: Path) -> Power:
     """Of what a backend is handed, which is a file or a SavedModel's folder."""
     if path.name in MAIN_FILES:
         return Power.DATA
-    return max(power_of(path.name), Power.DATA if path.suffix.lower() == ".onnx" else Power.GRAPH)
+    is_data = path.suffix.lower() in (".onnx", *BOOSTER_SUFFIXES) and not path.is_dir()
+    return max(power_of(path.name), Power.DATA if is_data else Power.GRAPH)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.backends import MODEL_SUFFIXES, PICKLE_SUFFIXES
 
 _Seen = TypeVar("_Seen", bound=Hashable)
 
@@ -133,7 +133,7 @@ def _entries(folder: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
                 pass
             if entry.is_symlink():
                 # A link to a volume that is away must show as unreadable, not as deleted.
-                wanted = (*MODEL_SUFFIXES, ".toml", ".pb", ".pbtxt")
+                wanted = (*MODEL_SUFFIXES, *PICKLE_SUFFIXES, ".ubj", ".toml", ".pb", ".pbtxt")
                 (files if entry.name.lower().endswith(wanted) else folders).append(entry.name)
     return tuple(files), tuple(folders)
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from carpool_batching import SessionSpec
 from carpool_server.settings import ModelSettings
@@ -11,10 +11,11 @@ logger = logging.getLogger(__name__)
 
 
 def with_fitting_names(
-    settings: ModelSettings, specs: Iterable[SessionSpec], model: str
+    settings: ModelSettings, specs: Sequence[SessionSpec], model: str
 ) -> ModelSettings:
+    """Where the settings give none, they are the model's own."""
     shapes = {name: tensor.shape for spec in specs for name, tensor in spec.outputs.items()}
-    fitted = {}
+    fitted = {name: tuple(own) for spec in specs for name, own in spec.class_names.items()}
     for output, names in settings.class_names.items():
         fitted[output], problem = _fit(names, _widths(shapes.get(output)))
         if problem:

@@ -25,6 +25,7 @@ from carpool_server.backends.cuda_faults import CudaWatch
 from carpool_server.backends.files import ModelFiles, load_copy
 from carpool_server.models.loading.background import in_background
 from carpool_server.models.loading.declared import model_side
+from carpool_server.models.loading.samples import sample_by_column
 from carpool_server.models.loading.snapshot import Snapshot
 from carpool_server.settings import ModelSettings
 
@@ -58,10 +59,11 @@ class Copies:
         self._settings = settings
         self._start_timeout = start_timeout
         self._isolated = execution.isolation == "process" or (
-            execution.isolation is None and backend.name == "python"
+            execution.isolation is None and backend.in_worker
         )
         self._intra_op_threads = execution.intra_op_threads or pool.intra_op_threads
         self._instances = execution.instances or self._default_instances(pool)
+        self._sample = sample_by_column(settings) if backend.name == "tabular" else {}
         self.workers: list[WorkerProcess] = []
         self._copies: list[_Copy] = []
         # Each copy, as many times as it may be entered at once.
@@ -221,6 +223,7 @@ class Copies:
             imports=settings.execution.imports,
             tags=settings.execution.tags,
             inputs=model_side(settings.inputs),
+            sample=self._sample,
             outputs=model_side(settings.outputs),
             stateful=bool(settings.execution.stateful),
             text=settings.text,

@@ -8,6 +8,7 @@ from carpool_server.backends import LoadError
 from carpool_server.settings import InputSettings, ModelSettings, OutputSettings
 
 _Dims = Sequence[int | str | None]
+_TABLE_LIMITS = {"max_batch_size": 8192, "max_queued_rows": 65536}
 
 
 def model_side(tensors: Mapping[str, OutputSettings]) -> dict[str, TensorSpec]:
@@ -76,6 +77,14 @@ def declared_spec(own: SessionSpec, settings: ModelSettings) -> SessionSpec:
         outputs[name] = _declared(f"outputs.{name}", outputs[name], output, may_widen=True)
     stateful = own.stateful or bool(settings.execution.stateful)
     return replace(own, inputs=inputs, outputs=outputs, stateful=stateful)
+
+
+def with_room_for_tables(settings: ModelSettings) -> ModelSettings:
+    """A row of a table is small, and a thousand cost its model little more than one."""
+    batching = settings.batching
+    given = {*batching.model_fields_set, "max_batch_size" if batching.allowed_batch_sizes else ""}
+    limits = {key: value for key, value in _TABLE_LIMITS.items() if key not in given}
+    return settings.model_copy(update={"batching": batching.model_copy(update=limits)})
 
 
 def most_rows(spec: SessionSpec) -> int | None:

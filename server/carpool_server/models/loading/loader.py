@@ -11,7 +11,7 @@ from carpool_server.backends import LoadError, backend_for
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.models.loading.copies import Copies
-from carpool_server.models.loading.declared import check_names
+from carpool_server.models.loading.declared import check_names, with_room_for_tables
 from carpool_server.models.loading.modes import choose_mode, mode_for
 from carpool_server.models.loading.rehearsal import rehearse
 from carpool_server.serving.meters import VersionMeters
@@ -37,6 +37,8 @@ def load_version(
     A worker process that takes `timeout_s` to load is killed. A thread cannot be.
     """
     backend, meters = backend_for(path, settings), VersionMeters()
+    if backend.name == "tabular":
+        settings = with_room_for_tables(settings)
     with ExitStack() as on_failure:
 
         def load(settings: ModelSettings) -> tuple[Copies, dict[str, Blueprint]]:
@@ -80,7 +82,7 @@ def load_version(
         name=name,
         number=number,
         backend=backend.name,
-        settings=with_fitting_names(settings, (each.spec for each in signatures.values()), name),
+        settings=with_fitting_names(settings, [each.spec for each in signatures.values()], name),
         signatures=signatures,
         meters=meters,
         rehearsal_error=rehearsal_error,

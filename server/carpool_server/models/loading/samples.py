@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from carpool_batching.safety.made_up import made_up_array
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.feeds.form import RowForm
 from carpool_server.feeds.reading import blaming, check_sample_size, read_requests
-from carpool_server.settings import SettingsError, WarmupInput, WarmupRequest
+from carpool_server.feeds.untyped import sample_columns
+from carpool_server.settings import ModelSettings, SettingsError, WarmupInput, WarmupRequest
 
 
 class Sample(NamedTuple):
@@ -40,6 +41,15 @@ def samples_by_signature(
         else:
             raise SettingsError(misfits[0])
     return samples
+
+
+def sample_by_column(settings: ModelSettings) -> dict[str, list[Any]]:
+    for path in settings.warmup.samples:
+        with blaming(path, SettingsError):
+            check_sample_size(path.stat().st_size)
+            if columns := sample_columns(path):
+                return columns
+    return {}
 
 
 def _samples_of(source: Path | WarmupRequest, index: int, spec: SessionSpec) -> list[Sample]:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from carpool_server.backends import MODEL_SUFFIXES
+from carpool_server.backends import MLMODEL, MODEL_SUFFIXES
 from carpool_server.common.cache import default_cache_dir
 
 
@@ -104,8 +104,9 @@ def _key(text: str) -> str:
 
 def _move(source: Path, target: Path) -> None:
     if source.is_dir() and target.is_dir():
+        last = (*MODEL_SUFFIXES, ".pb")
         # A model file goes last, so that whoever sees it finds what it needs.
-        for entry in sorted(source.iterdir(), key=lambda e: e.suffix in (*MODEL_SUFFIXES, ".pb")):
+        for entry in sorted(source.iterdir(), key=lambda e: (e.name == MLMODEL, e.suffix in last)):
             _move(entry, target / entry.name)
         source.rmdir()
         return

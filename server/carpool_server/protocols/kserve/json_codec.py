@@ -5,13 +5,21 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from carpool_batching import InvalidInput, Result, TensorSpec
+from carpool_batching import InvalidInput, Result, SessionSpec, TensorSpec
 from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES
-from carpool_batching.core.layout import MAX_RANK, Buffer, TensorInfo, buffer_of, make_layout
+from carpool_batching.core.layout import (
+    MAX_RANK,
+    Buffer,
+    TensorInfo,
+    buffer_of,
+    flatten,
+    make_layout,
+)
 from carpool_server.common import json_arrays
 from carpool_server.protocols.common import json_body
 from carpool_server.protocols.common.buffers import arrange, strings_buffer
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
+from carpool_server.protocols.common.uploads import upload_feeds
 from carpool_server.protocols.kserve import tensors
 from carpool_server.protocols.kserve.describe import has_batch_dimension
 from carpool_server.protocols.kserve.inference import (
@@ -50,13 +58,15 @@ def json_length(header: str | None, body: bytes) -> int:
     return int(header)
 
 
-def decode(to: Target, body: bytes, length: int, limit: int) -> RestInference:
+def decode(
+    to: Target, body: bytes, length: int, limit: int, is_table: bool = False
+) -> RestInference:
     """The first `length` bytes of the body are JSON."""
     request = json_body.parse_object(body[:length])
     if request.get("inputs") is None:
         raise InvalidInput("the request has no `inputs`")
     inputs = _tensor_objects(request, "inputs")
-    layout, buffers = arrange(_inputs(inputs, memoryview(body)[length:], limit))
+    layout, buffers = arrange(_inputs(inputs, memoryview(body)[length:], limit, is_table))
     parameters = parameters_of(request, "the request")
     outputs = [
         (name, parameters_of(output, f"output {name!r}"))
@@ -85,6 +95,11 @@ def decode_bare(to: Target, body: bytes, version: ServedVersion) -> RestInferenc
     tensor = TensorInfo(name, spec.dtype, _bare_shape(name, spec, count, version))
     layout, buffers = arrange([(tensor, strings_buffer([body]) if is_strings else body)])
     return RestInference(interpret(API, to, layout, {}, ()), buffers)
+
+
+def decode_upload(to: Target, content_type: str, body: bytes, spec: SessionSpec) -> RestInference:
+    layout, buffers = flatten(upload_feeds(content_type, body, spec))
+    return RestInference(interpret(API, to, layout, {}, ()), buffers, binary_by_default=False)
 
 
 def encode(request: RestInference, result: Result, version: ServedVersion) -> list[Buffer]:
@@ -130,7 +145,7 @@ def _tensor_objects(request: Parameters, key: str) -> list[tuple[str, Parameters
 
 
 def _inputs(
-    inputs: list[tuple[str, Parameters]], binary: memoryview, limit: int
+    inputs: list[tuple[str, Parameters]], binary: memoryview, limit: int, is_table: bool
 ) -> list[tuple[TensorInfo, Buffer]]:
     declared = [_declared(name, given) for name, given in inputs]
     check_decoded_size(make_layout(declared), limit)
@@ -150,7 +165,9 @@ def _inputs(
                 f"left after the JSON, whose length goes in {JSON_LENGTH_HEADER}"
             )
         raw, binary = binary[:size], binary[size:]
-        buffers.append(tensors.from_raw(tensor, raw) if data is None else _from_json(tensor, data))
+        buffers.append(
+            tensors.from_raw(tensor, raw) if data is None else _from_json(tensor, data, is_table)
+        )
     if binary:
         raise InvalidInput(f"the body ends with {len(binary)} bytes that belong to no input")
     return list(zip(declared, buffers, strict=True))
@@ -170,10 +187,10 @@ def _is_size(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
 
 
-def _from_json(tensor: TensorInfo, data: Any) -> Buffer:
+def _from_json(tensor: TensorInfo, data: Any, is_table: bool) -> Buffer:
     # Text stays text, as most models take it. It would be decoded again on the event loop.
     dtype = "string" if tensor.dtype in STRING_DTYPES else tensor.dtype
-    array = json_arrays.to_array(tensor.name, data, dtype)
+    array = json_arrays.to_array(tensor.name, data, dtype, is_table)
     tensors.check_count(tensor, array.size)
     nested, wanted = ([n for n in shape if n > 1] for shape in (array.shape, tensor.shape))
     # Such as rows for columns. Data that is flattened, wholly or in part, has fewer dimensions.

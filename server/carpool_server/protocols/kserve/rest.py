@@ -4,10 +4,11 @@ import asyncio
 import math
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from carpool_batching import Code, SessionError
 from carpool_server.common.text import bounded_text
@@ -19,6 +20,7 @@ from carpool_server.protocols.common.json_body import (
     read_body,
 )
 from carpool_server.protocols.common.json_templates import Teaching
+from carpool_server.protocols.common.uploads import upload_spec
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
 from carpool_server.protocols.kserve.inference import Target, target
@@ -97,8 +99,13 @@ class RestService:
         length = json_codec.json_length(header, body)
         if header is not None and not length:
             return json_codec.decode_bare(to, body, self._registry.resolve(*to))
-        limit = request.client_max_size
-        decoded = await off_loop(len(body), json_codec.decode, to, body, length, limit)
+        version, kind = None, request.headers.get(hdrs.CONTENT_TYPE, "")
+        with suppress(SessionError):  # A fault of the body is told first.
+            version = self._registry.resolve(*to)
+        if version and header is None and (spec := upload_spec(version, kind, body)):
+            return await off_loop(len(body), json_codec.decode_upload, to, kind, body, spec)
+        limit, is_table = request.client_max_size, bool(version and version.backend == "tabular")
+        decoded = await off_loop(len(body), json_codec.decode, to, body, length, limit, is_table)
         if header is None and (question := JsonQuestion.of(self._gateway, decoded)):
             await lessons.offer(body, question, partial(meaning_of, to, limit), b"data")
         return decoded

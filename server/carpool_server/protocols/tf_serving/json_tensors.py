@@ -1,20 +1,21 @@
 """The JSON of the REST API: tensors by row or by column, and examples."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from carpool_batching import Code, InvalidInput, Result, SessionError, SessionSpec, TensorSpec
+from carpool_batching import InvalidInput, Result
 from carpool_batching.core.dtypes import Array
 from carpool_server.common.json_arrays import array_json, kind_of, to_array
 from carpool_server.common.json_bytes import as_b64, as_text_or_b64, decode_b64
 from carpool_server.protocols.common.buffers import encoded_strings
 from carpool_server.protocols.common.json_body import parse_object
+from carpool_server.protocols.common.json_feeds import feeds_by_column, feeds_by_row, names_given
 from carpool_server.protocols.common.limits import too_many
 from carpool_server.protocols.common.wire import MAX_FIELDS
 from carpool_server.protocols.tf_serving import examples, messages
+from carpool_server.serving.served import ServedVersion
 
 
 def parse_body(body: bytes) -> tuple[dict[str, Any], str]:
@@ -26,14 +27,17 @@ def parse_body(body: bytes) -> tuple[dict[str, Any], str]:
     return request, signature
 
 
-def read_feeds(request: Mapping[str, Any], spec: SessionSpec) -> dict[str, Array]:
+def read_feeds(
+    request: Mapping[str, Any], version: ServedVersion, signature: str
+) -> dict[str, Array]:
     if "instances" in request and "inputs" in request:
         raise InvalidInput("Not formatted correctly: expected 'inputs' or 'instances', not both")
     if "instances" not in request and "inputs" not in request:
         raise InvalidInput("Missing 'inputs' or 'instances' key")
     by_row = "instances" in request
-    values = _rows(request["instances"], spec) if by_row else _columns(request["inputs"], spec)
-    return {name: _feed(name, value, spec, by_row) for name, value in values.items()}
+    values = request["instances" if by_row else "inputs"]
+    spec = version.signature(version.signature_for(signature, names_given(values, by_row))).spec
+    return feeds_by_row(values, spec) if by_row else feeds_by_column(values, spec)
 
 
 def predictions(result: Result) -> dict[str, Any]:
@@ -86,56 +90,6 @@ def classified(rows: int, result: Result) -> dict[str, Any]:
 
 def regressed(rows: int, result: Result) -> dict[str, Any]:
     return {"results": array_json("outputs", examples.regressed_values(result, rows))}
-
-
-def _rows(instances: Any, spec: SessionSpec) -> dict[str, Any]:
-    if not isinstance(instances, list):
-        raise InvalidInput(f"'instances' is {kind_of(instances)}, expected a list")
-    if not instances:
-        raise InvalidInput("No values in 'instances' array")
-    if not isinstance(first := instances[0], dict):
-        return {_only_input(spec, "each of 'instances'"): instances}
-    if unknown := first.keys() - spec.inputs.keys():
-        raise InvalidInput(f"unknown input {min(unknown)!r}; expected {list(spec.inputs)}")
-    for index, instance in enumerate(instances):
-        if not isinstance(instance, dict) or instance.keys() != first.keys():
-            raise InvalidInput(
-                f"instance {index} is not an object of the inputs {list(first)}, as the first is"
-            )
-    return {name: [instance[name] for instance in instances] for name in first}
-
-
-def _columns(inputs: Any, spec: SessionSpec) -> dict[str, Any]:
-    if not isinstance(inputs, dict):
-        return {_only_input(spec, "'inputs'"): inputs}
-    return {name: inputs[name] for name in spec.inputs if name in inputs}
-
-
-def _only_input(spec: SessionSpec, what: str) -> str:
-    names = [name for name, x in spec.inputs.items() if not x.optional] or list(spec.inputs)
-    if len(names) != 1:
-        raise InvalidInput(f"{what} must be an object, since the model's inputs are {names}")
-    return names[0]
-
-
-def _feed(name: str, value: Any, spec: SessionSpec, by_row: bool) -> Array:
-    wanted = spec.inputs[name]
-    if wanted.dtype.startswith("complex"):
-        raise SessionError(Code.UNIMPLEMENTED, f"JSON cannot hold input {name!r}, of {wanted}")
-    array = to_array(name, value, wanted.dtype)
-    return _unflattened(array, wanted, by_row) if spec.strict_shapes else array
-
-
-def _unflattened(array: Array, wanted: TensorSpec, by_row: bool) -> Array:
-    """Gives a flat tensor, or flat rows, the model's shape, if they can take only one."""
-    kept = array.shape[:by_row]
-    if wanted.shape is None or array.ndim >= len(wanted.shape) or array.ndim > len(kept) + 1:
-        return array
-    rest = wanted.shape[len(kept) :]
-    size, fixed = math.prod(array.shape[len(kept) :]), math.prod(filter(None, rest))
-    shape = (*kept, *(size // fixed if dim is None else dim for dim in rest))
-    fits = rest.count(None) <= 1 and math.prod(shape) == array.size
-    return array.reshape(shape) if fits else array
 
 
 def _json_ready(result: Result) -> dict[str, Array]:

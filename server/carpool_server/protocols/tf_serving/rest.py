@@ -7,14 +7,16 @@ from time import monotonic
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from aiohttp import web
+from aiohttp import hdrs, web
 from google.protobuf.json_format import MessageToDict
 
 from carpool_batching import InvalidInput, Result, SessionError
 from carpool_batching.core.layout import Buffer, flatten
+from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.json_templates import Meaning, Teaching
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.uploads import upload_feeds, upload_spec
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
 from carpool_server.protocols.tf_serving.errors import http_status
@@ -100,15 +102,13 @@ class _Rest:
         with self._front.arrival(header, request_id) as arrival:
             self._front.resolve(header)  # A body for no model is not worth parsing.
             body = await read_body(request)
-            given, signature = await off_loop(len(body), json_tensors.parse_body, body)
-            arrival.header = header = header._replace(signature=signature)
-            read = self._read_predict if header.api == "predict" else self._read_examples
-            header, buffers, reply = await off_loop(len(body), read, header, given)
+            kind = request.headers.get(hdrs.CONTENT_TYPE, "")
+            header, buffers, reply = await off_loop(len(body), self._read, arrival, kind, body)
         if header.api == "predict":
             cors = list(_CORS_HEADERS.items()) if self._options.allow_cors else []
             question = PredictJsonQuestion(self._front, header, reply, cors)
             await lessons.offer(body, question, partial(self._meaning_of, header))
-        del body, given  # They are many times the size of the tensors, and the wait may be long.
+        del body  # It is many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
             result, _ = await self._front.gateway.run(header, buffers, deadline, request_id)
@@ -119,6 +119,20 @@ class _Rest:
         self._front.succeeded(header, monotonic() - started, result.metadata)
         return web.Response(body=text, content_type="application/json")
 
+    def _read(self, arrival: Arrival, content_type: str, body: bytes) -> _Inference:
+        header = arrival.header
+        if header.api == "predict" and (
+            spec := upload_spec(self._front.resolve(header), content_type, body)
+        ):
+            layout, buffers = flatten(upload_feeds(content_type, body, spec))
+            by_row = all(x.has_rows for x in (*spec.inputs.values(), *spec.outputs.values()))
+            reply = json_tensors.predictions if by_row else json_tensors.named_outputs
+            return _Inference(header._replace(layout=layout), buffers, reply)
+        given, signature = json_tensors.parse_body(body)
+        arrival.header = header = header._replace(signature=signature)
+        read = self._read_predict if header.api == "predict" else self._read_examples
+        return read(header, given)
+
     def _meaning_of(self, header: Header, body: bytes) -> Meaning:
         given, signature = json_tensors.parse_body(body)
         header, buffers, reply = self._read_predict(header._replace(signature=signature), given)
@@ -127,8 +141,7 @@ class _Rest:
     def _read_predict(self, header: Header, given: dict[str, Any]) -> _Inference:
         version = self._front.resolve(header)
         self._front.check_method(version, header.signature, *ANY_METHOD)
-        spec = version.signature(header.signature).spec
-        layout, buffers = flatten(json_tensors.read_feeds(given, spec))
+        layout, buffers = flatten(json_tensors.read_feeds(given, version, header.signature))
         check_decoded_size(layout, self._options.max_request_bytes)
         reply = json_tensors.predictions if "instances" in given else json_tensors.named_outputs
         return _Inference(header._replace(layout=layout), buffers, reply)

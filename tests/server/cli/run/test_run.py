@@ -145,7 +145,7 @@ def test_no_output_needs_pickle(run, tmp_path, model, values):
     assert np.load(tmp_path / "o.npy", allow_pickle=False).tolist() == values
 
 
-SOME_BAD = '[13, 0]\n[1, 2]\n\n[1, 2, 3]\n{"x": [1,\n[3, 4]\n[null, 1]\n'
+SOME_BAD = '[13, 0]\n[1, 2]\n\n[1, 2, 3]\n{"x": [1,\n[3, 4]\n[true, 1]\n'
 
 
 def test_failed_rows_keep_their_places(run, tmp_path):
@@ -157,7 +157,7 @@ def test_failed_rows_keep_their_places(run, tmp_path):
         "row 0 (line 1): unlucky [bold]\\x1b[31m row",
         "row 2 (line 4): input 'x' has shape [3], expected [2] in a row",
         f"row 3 (line 5): {rows[3]['error']}",
-        "row 5 (line 7): input 'x' holds null, expected float32",
+        "row 5 (line 7): input 'x' holds true or false, expected float32",
         "4 of 6 rows failed, counting from 0: 0, 2-3, 5",
     ]
 
@@ -185,7 +185,7 @@ def test_a_file_that_is_all_wrong_is_given_up_on(run, monkeypatch):
 
 MISTAKES = [
     ("duoble", "a.json", "[[1, 2]]", "did you mean 'double'?"),
-    ("double", "a.csv", "1,2", "expected a .npy, .npz, .json or .jsonl file"),
+    ("double", "a.xlsx", "1,2", "expected a .csv, .parquet, .npy, .npz, .json or .jsonl file"),
     ("double", "a.jsonl", '{"X": [1, 2]}\n' * 3, "needs 'x', but the names given are 'X'"),
     ("double", "a.npz", saved(np.savez, z=X), "needs 'x', but the names given are 'z'"),
     ("double", "a.npy", saved(np.save, X.T), "has shape [2, 3], expected [?, 2]"),
@@ -233,7 +233,7 @@ def test_a_mistake_is_one_line_and_loses_nothing(run, tmp_path, model, name, con
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["o.csv"], "end it in .npy"),
+        (["o.xlsx"], "end it in .csv"),
         (["o.npy"], "pick one with --fetch"),
         (["absent/o.json"], "there is no folder"),
         (["folder.json"], "it is not a file"),

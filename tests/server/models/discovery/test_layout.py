@@ -28,7 +28,7 @@ TESTDATA = Path(__file__).parents[5] / "shared" / "testdata" / "tf-serving"
             f"{HUB}/onnx/model.onnx",
             {"MiniLM": {1: f"{HUB}/onnx/model.onnx"}},
         ),
-        ("notes.txt", "notes.txt", {"notes": {1: "UNSUPPORTED"}}),
+        ("notes.md", "notes.md", {"notes": {1: "UNSUPPORTED"}}),
         ("", "missing.onnx", "UNREADABLE"),
         # A model folder.
         ("m/model.onnx m/export.py m/old.onnx", "m", {"m": {1: "m/model.onnx"}}),

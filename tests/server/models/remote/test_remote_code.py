@@ -103,6 +103,21 @@ def test_a_hub_cannot_vouch_for_itself(place, hub, name):
     assert not place.mark.exists()
 
 
+@pytest.mark.parametrize("name", ["model.pkl", "churn.joblib", "MLmodel"])
+def test_a_hubs_pickle_is_opened_only_with_trust(place, hub, name):
+    touching = f"cpathlib\nPath.touch\n(cpathlib\nPath\n(V{place.mark}\ntRtR.".encode()
+    hub[name] = b"\x80\x04" + touching
+    if name == "MLmodel":
+        hub |= {"data.bin": hub[name], name: b"flavors: {sklearn: {pickled_model: data.bin}}"}
+    with place.serve(HUB) as server:
+        [model] = server.registry.entries
+        assert "trust_remote_code" in server.error(model, 1)
+    assert not place.mark.exists()
+    place.configure("models.m.trust_remote_code = true\nmodels.churn.trust_remote_code = true")
+    with place.serve(HUB):
+        assert place.mark.exists()
+
+
 def test_trust_is_given_while_it_runs_and_the_cache_does_not_keep_it(place, hub):
     hub |= {"model.py": place.code, "onnx/model.onnx": place.onnx}
     with place.serve(HUB) as server:

@@ -87,7 +87,7 @@ def test_numbers_come_back_to_the_digit(server, model, datatype, text):
         (body([[1, 2], [3]]), {}, "'x' is ragged"),
         (body([1, [2], 3]), {}, "'x' is ragged"),
         (body([1, "2", 3]), {}, "'x' holds text"),
-        (body([1, None, 3]), {}, "'x' holds null"),
+        (body([1, {}, 3]), {}, "'x' holds an object"),
         (body([1, True, 3]), {}, "'x' holds true or false"),
         (body([1, 2, 1e39]), {}, "'x' holds 1e+39"),
         (body([1, 2]), {}, "'x' has 2 values, expected 3"),

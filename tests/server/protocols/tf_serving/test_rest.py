@@ -116,7 +116,7 @@ def test_status_metadata_and_the_list(server):
     [
         ("half:predict", {"instances": [[1, 2], [3]]}, 400, "input 'x' is ragged"),
         ("half:predict", {"instances": [["a", "b"]]}, 400, "input 'x' holds text"),
-        ("half:predict", {"instances": [[1, None]]}, 400, "input 'x' holds null"),
+        ("half:predict", {"instances": [[1, {}]]}, 400, "input 'x' holds an object"),
         ("half:predict", {"instances": [1, 2]}, 400, "input 'x' has shape [2]"),
         ("half:predict", {"inputs": [1, 2, 3]}, 400, "input 'x' has shape [3]"),
         ("half:predict", {"instances": [{"z": 1}]}, 400, "unknown input 'z'"),

@@ -1,0 +1,33 @@
+"""Tabular models are found, but never in place of a model that has such files beside it."""
+
+import pytest
+
+from carpool_server.models.discovery.layout import Finder
+from carpool_server.models.discovery.tree import LocalTree
+from support.folders import write
+
+
+@pytest.mark.parametrize(
+    ("files", "models"),
+    [
+        ("a.joblib b.ubj c.pkl notes.txt", {"a": "a.joblib", "b": "b.ubj", "c": "c.pkl"}),
+        (
+            "a/1/model.json b/model.txt c/1/x.skops",
+            {"a": "a/1/model.json", "b": "b/model.txt", "c": "c/1/x.skops"},
+        ),
+        ("model.joblib model.json train.py scaler.pkl", {"top": "model.joblib"}),
+        ("MLmodel model.pkl code/a.py artifacts/b.joblib", {"top": "MLmodel"}),
+        ("a/2/MLmodel a/2/model.pkl", {"a": "a/2/MLmodel"}),
+        ("a.onnx b.joblib", {"a": "a.onnx", "b": "b.joblib"}),
+        ("a.onnx a.joblib labels.pkl model.json", {"a": "a.onnx"}),
+        ("model.py model.pkl runs/100/model.pkl", {"top": "model.py"}),
+        ("MLmodel model.onnx", {"top": "model.onnx"}),
+        ("a/1/net.onnx a/1/model.txt a/1/model.pkl", {"a": "a/1/net.onnx"}),
+        ("a/1/serve.py a/1/forest.joblib a/1/model.json", {"a": "a/1/serve.py"}),
+    ],
+)
+def test_which_files_are_models(tmp_path, files, models):
+    write(top := tmp_path / "top", *files.split())
+    found = Finder(LocalTree(), str(top), None).find().models
+    paths = {name: [v.path for v in model.versions.values()] for name, model in found.items()}
+    assert paths == {name: [top / path] for name, path in models.items()}
