@@ -4,6 +4,13 @@
 
 # Any Linux image with glibc, a shell, and Python 3.11 or newer with venv.
 ARG BASE=python:3.11-slim-bookworm
+# Any image with cargo and a C compiler, whose glibc is no newer than that of BASE.
+ARG RUST_BASE=rust:1-slim-bookworm
+
+
+FROM ${RUST_BASE} AS front
+COPY server/front /src
+RUN cd /src && PYO3_NO_PYTHON=1 cargo build --release --locked --features python --target-dir target
 
 
 FROM ${BASE} AS dependencies
@@ -19,6 +26,7 @@ ENV SOURCE_DATE_EPOCH=315532800
 WORKDIR /src
 # The dependencies go in before the source, so that an edit does not fetch them again.
 COPY pyproject.toml constraints.txt LICENSE ./
+COPY scripts/build_extension.py scripts/hatch_build.py scripts/
 RUN python3 -m venv /opt/carpool \
     && touch README.md \
     && pip install --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
@@ -29,7 +37,10 @@ ARG PIP_INDEX_URL
 ARG PIP_EXTRA_INDEX_URL
 ARG PIP_CERT
 COPY . .
-RUN pip install --no-deps --force-reinstall .
+COPY --from=front /src/target/release/libcarpool_front.so _front.abi3.so
+RUN pip install --no-deps --force-reinstall . \
+    && cp _front.abi3.so /opt/carpool/lib/*/site-packages/carpool_server/transports/compiled/ \
+    && python -c 'import carpool_server.transports.compiled._front'
 
 
 FROM dependencies AS build-tensorflow
@@ -38,7 +49,10 @@ ARG PIP_EXTRA_INDEX_URL
 ARG PIP_CERT
 RUN pip install --constraint constraints.txt ".[tensorflow]"
 COPY . .
-RUN pip install --no-deps --force-reinstall .
+COPY --from=front /src/target/release/libcarpool_front.so _front.abi3.so
+RUN pip install --no-deps --force-reinstall . \
+    && cp _front.abi3.so /opt/carpool/lib/*/site-packages/carpool_server/transports/compiled/ \
+    && python -c 'import carpool_server.transports.compiled._front'
 
 
 FROM ${BASE} AS runtime

@@ -4,9 +4,15 @@ BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-export ORT_DISABLE_TELEMETRY := 1
+EXTENSION := server/carpool_server/transports/compiled/_front.abi3.so
+CRATE := $(addprefix server/front/,Cargo.toml Cargo.lock build.rs) \
+	$(shell find server/front/src -name '*.rs')
 
-.PHONY: serve demo test test-frameworks test-install test-kserve test-perf-analyzer image-test chart-test simulate bench fuzz soak lint generate constraints clean
+export ORT_DISABLE_TELEMETRY := 1
+# Every install shares it, so that the crate is built once.
+export CARGO_TARGET_DIR ?= $(CURDIR)/build/front
+
+.PHONY: serve demo test test-rust test-frameworks test-install test-kserve test-perf-analyzer image-test chart-test simulate bench fuzz soak lint lint-rust generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -15,15 +21,18 @@ demo: .venv/.runtime
 	$(BIN)/python examples/digits/demo.py
 
 # Many tests wait for a server, so three workers suit even two cores. ARGS="-n 0" runs in one.
-test: .venv/.dev
+test: $(EXTENSION) .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
+test-rust:
+	cd server/front && cargo test --locked $(ARGS)
+
 # PyTorch, TensorFlow, and the tests that download public models.
-test-frameworks: .venv-frameworks/.dev
+test-frameworks: $(EXTENSION) .venv-frameworks/.dev
 	$(FRAMEWORKS)/pytest -m "frameworks or downloads" $(ARGS)
 
 # KServe's Python client, which brings half of Kubernetes, in an environment of its own.
-test-kserve: .venv/.dev build/kserve/.installed
+test-kserve: $(EXTENSION) .venv/.dev build/kserve/.installed
 	KSERVE_PYTHON=$(CURDIR)/build/kserve/bin/python $(BIN)/pytest -m kserve $(ARGS)
 
 build/kserve/.installed:
@@ -31,8 +40,8 @@ build/kserve/.installed:
 	$(@D)/bin/python -m pip install --quiet kserve==0.21.0
 	@touch $@
 
-# A built wheel and a git install, each in a new environment outside the checkout.
-test-install: .venv/.dev
+# A built wheel, a git install, and installs where cargo cannot work, all outside the checkout.
+test-install: $(EXTENSION) .venv/.dev
 	$(BIN)/python scripts/check_install.py
 
 # The learned policy against a grid of fixed settings, on a virtual clock.
@@ -40,7 +49,7 @@ simulate: .venv/.dev
 	$(BIN)/python -m benchmarks.simulation $(ARGS)
 
 # Carpool beside Triton, MLServer, mosec and the bare model. It needs h2load and two idle cores.
-bench: .venv/.dev
+bench: $(EXTENSION) .venv/.dev
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 # Ten minutes of CPU time in atheris for each decoder. ARGS="--seconds 60 native" narrows it.
@@ -53,11 +62,11 @@ build/fuzz/.installed: pyproject.toml constraints.txt
 	@touch $@
 
 # Ten minutes of mixed traffic with version swaps. ARGS="--seconds 120" shortens it.
-soak: .venv/.dev
+soak: $(EXTENSION) .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Triton's own load generator completes a run. It needs x86-64 Linux and micromamba.
-test-perf-analyzer: .venv/.runtime
+test-perf-analyzer: $(EXTENSION) .venv/.runtime
 	scripts/perf_analyzer.sh
 
 # Builds both images and serves from each, with Docker or else buildah. BASE and BUILD_FLAGS in the
@@ -66,7 +75,7 @@ image-test: .venv/.dev
 	$(BIN)/pytest -m deployment tests/deploy/test_image.py --capture=no $(ARGS)
 
 # The Helm chart and the KServe runtime, against a Kubernetes API server on loopback.
-chart-test: .venv/.dev build/kubernetes/bin/kube-apiserver
+chart-test: $(EXTENSION) .venv/.dev build/kubernetes/bin/kube-apiserver
 	PATH="$(CURDIR)/build/kubernetes/bin:$$PATH" \
 		$(BIN)/pytest -m deployment tests/deploy/test_chart.py tests/deploy/test_kubernetes.py $(ARGS)
 
@@ -74,13 +83,18 @@ build/kubernetes/bin/kube-apiserver:
 	micromamba create --quiet --yes --prefix "$(CURDIR)/build/kubernetes" --override-channels \
 		--channel conda-forge kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm=4 etcd
 
-lint: .venv/.dev
+lint: lint-rust .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
 	$(BIN)/python scripts/generate_settings_reference.py --check
+
+lint-rust:
+	cd server/front && cargo fmt --check
+	cd server/front && cargo clippy --locked --all-targets -- --deny warnings
+	cd server/front && PYO3_NO_PYTHON=1 cargo clippy --locked --features python -- --deny warnings
 
 generate: .venv/.dev
 	$(BIN)/python scripts/generate_protos.py
@@ -94,13 +108,17 @@ constraints:
 		--exclude pip --exclude setuptools > constraints.txt
 
 clean:
-	rm -rf .venv .venv-frameworks build dist
+	rm -rf .venv .venv-frameworks build dist $(EXTENSION)
+
+# An install goes on without the compiled transport, but what tests or measures it stops here.
+$(EXTENSION): $(CRATE)
+	$(PYTHON) scripts/build_extension.py
 
 .venv/pyvenv.cfg .venv-frameworks/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Carpool needs Python 3.11 or newer; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@D)
 
-.venv/.runtime: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+.venv/.runtime: pyproject.toml constraints.txt $(CRATE) | .venv/pyvenv.cfg
 	$(BIN)/python $(PIP_INSTALL) --editable .
 	@touch $@
 

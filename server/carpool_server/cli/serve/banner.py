@@ -10,6 +10,7 @@ from carpool_server.cli.common.terminal import counted, indented, plain, table
 from carpool_server.cli.serve.example_call import example_call
 from carpool_server.server import Server
 from carpool_server.serving.served import ServedVersion
+from carpool_server.transports.choice import transport_name
 
 MOST_IN_FULL = 12
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
@@ -33,6 +34,7 @@ def banner(server: Server) -> str:
             *addresses,
             f"HTTP on {server.http_scheme}://{server.http_address}",
         ]
+    addresses.insert(0, f"The transport is {transport_name(server.settings)}")
     return "\n\n".join("\n".join(map(plain, lines)) for lines in [*paragraphs, addresses] if lines)
 
 

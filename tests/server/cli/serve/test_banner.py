@@ -34,11 +34,17 @@ def test_the_banner_of_the_digits_example(digits):
         "  out  probabilities  float32[?, 10]",
     ]
     assert lines[4].startswith("  Mode batch. Requests are merged")
-    assert lines[-3:] == [
+    assert lines[-4:] == [
+        "The transport is compiled",
         f"Status page at http://{server.http_address}/",
         f"gRPC on {server.grpc_address}",
         f"HTTP on http://{server.http_address}",
     ]
+
+
+def test_the_banner_names_the_portable_transport(digits):
+    with serving(digits / "model.onnx", lane=False) as server:
+        assert "The transport is python" in banner(server).splitlines()
 
 
 @needs_curl
