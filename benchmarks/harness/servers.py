@@ -83,6 +83,7 @@ def carpool(
     cores: list[int] = machine.SERVER_CORE,
     server_settings: str = "",
     paths: Sequence[Path] = (),
+    environment: Mapping[str, str] | None = None,
 ) -> AbstractContextManager[Server]:
     """`carpool serve`, from when it has loaded. Each model has a `path` and any dotted settings."""
     lines = [server_settings]
@@ -92,7 +93,8 @@ def carpool(
     config = machine.new_folder() / "server.toml"
     config.write_text("\n".join(lines))
     command = [sys.executable, "-m", "carpool_server", "serve", *paths, f"--config={config}"]
-    return launch([*command, f"--host={HOST}", "--port=0", "--http-port=0"], _printed, cores)
+    ports = [f"--host={HOST}", "--port=0", "--http-port=0"]
+    return launch([*command, *ports], _printed, cores, environment)
 
 
 def empty_handler() -> AbstractContextManager[Server]:

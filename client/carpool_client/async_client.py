@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import grpc
 
 from carpool_client import forking
 from carpool_client.async_mapping import AsyncMap, Sender
-from carpool_client.channel import Channels, Tls
+from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.exchange import MapPlan
 from carpool_client.requests import Feeds, Header, Version
@@ -49,9 +50,12 @@ class AsyncClient:
         timeout: float | None = None,
         *,
         priority: int = 0,
+        request_id: str | None = None,
+        metadata: Metadata | None = None,
     ) -> Outputs:
-        header = Header(model, version, signature, fetches, targets, priority)
-        return await self._do(self._methods.run(header, feeds, timeout))
+        header = Header(model, version, signature, fetches, targets, priority, request_id)
+        channels = self._channels.with_metadata(metadata)
+        return await self._do(self._methods.run(header, feeds, timeout), channels)
 
     def map(
         self,
@@ -65,14 +69,16 @@ class AsyncClient:
         version: Version = None,
         timeout: float | None = None,
         priority: int = 0,
+        metadata: Metadata | None = None,
     ) -> AsyncMap:
         """An unknown model is raised by `async with`, or else by the first `anext`."""
         header = Header(model, version, signature, fetches, (), priority)
+        channels = self._channels.with_metadata(metadata)
 
         async def make_plan() -> MapPlan:
-            return await self._do(self._methods.plan_map(header, timeout))
+            return await self._do(self._methods.plan_map(header, timeout), channels)
 
-        sender = Sender(self._channels, self._replicas, make_plan, self._do)
+        sender = Sender(channels, self._replicas, make_plan, partial(self._do, channels=channels))
         return AsyncMap(sender, inputs, num_parallel_calls, ordered)
 
     async def describe(
@@ -101,7 +107,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _do(self, steps: Steps[T]) -> T:
+    async def _do(self, steps: Steps[T], channels: Channels | None = None) -> T:
         if forking.forked_with_asyncio:
             raise forking.refusal()
         try:
@@ -112,7 +118,7 @@ class AsyncClient:
                     step = next(steps)
                     continue
                 try:
-                    reply: Any = await self._channels.call(*step)
+                    reply: Any = await (channels or self._channels).call(*step)
                 except grpc.aio.AioRpcError as error:
                     failure = error_of(error)
                 else:

@@ -1,14 +1,17 @@
 """How both clients connect."""
 
-from collections.abc import Sequence
+import copy
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from carpool_client.requests import invalid
 from carpool_protos.credentials import (
     CredentialsError,
     checked_token,
@@ -18,6 +21,9 @@ from carpool_protos.credentials import (
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
 
+Metadata: TypeAlias = Mapping[str, str | bytes]
+
+_METADATA_NAME = re.compile(r"(?!grpc-)[0-9a-z_.-]+")
 _OPTIONS: list[tuple[str, int | str]] = [
     # The default of 4 MiB is less than many an output. The server limits what is sent to it.
     ("grpc.max_receive_message_length", 2**31 - 1),
@@ -60,7 +66,7 @@ class Channels:
         addresses = [each.strip() for each in listed]
         if not (addresses and all(addresses)):
             raise ValueError(f"address is {address!r}, expected HOST:PORT or several of them")
-        self.metadata = None
+        self.metadata: tuple[tuple[str, str | bytes], ...] | None = None
         if token is not None:
             self.metadata = (("authorization", f"Bearer {checked_token(token.strip(), 'token')}"),)
         if tls is None:
@@ -71,8 +77,32 @@ class Channels:
             self.all = [api.secure_channel(a, credentials, [*_OPTIONS, *name]) for a in addresses]
         self.stubs = [_stubs(channel) for channel in self.all]
 
+    def with_metadata(self, metadata: Metadata | None) -> Self:
+        """The same channels, whose calls also carry this."""
+        if not metadata:
+            return self
+        given = dict(_checked(name, value) for name, value in dict(metadata).items())
+        other = copy.copy(self)
+        other.metadata = tuple((dict(self.metadata or ()) | given).items())
+        return other
+
     def call(self, replica: int, method: str, request: Any, timeout: float | None = None) -> Any:
         return self.stubs[replica][method](request, timeout=timeout, metadata=self.metadata)
+
+
+def _checked(name: str, value: str | bytes) -> tuple[str, str | bytes]:
+    """gRPC's own errors do not say which entry is at fault. These never quote a value."""
+    if not (isinstance(name, str) and _METADATA_NAME.fullmatch(name := name.lower())):
+        raise invalid(
+            f"{name!r} cannot name metadata; use letters, digits, '-', '_' and '.', and do not "
+            "start with 'grpc-'"
+        )
+    if name.endswith("-bin"):
+        if not isinstance(value, bytes):
+            raise invalid(f"metadata {name!r} must be bytes, since its name ends in '-bin'")
+    elif not (isinstance(value, str) and value.isascii() and value.isprintable()):
+        raise invalid(f"metadata {name!r} must be printable ASCII text, or be named '{name}-bin'")
+    return name, value
 
 
 def _credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 
 from carpool_client import forking
-from carpool_client.channel import Channels, Tls
+from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.mapping import Map
 from carpool_client.requests import Feeds, Header, Version
@@ -52,15 +52,19 @@ class Client:
         timeout: float | None = None,
         *,
         priority: int = 0,
+        request_id: str | None = None,
+        metadata: Metadata | None = None,
     ) -> Outputs:
         """Runs one request, and returns the outputs named in `fetches`, or all of them.
 
         `feeds` is a dict of inputs by name, a DataFrame, a list of records, or text for a model
         with one input. Lists and float64 are cast to the model's dtypes where no meaning is lost.
-        A higher `priority` goes first.
+        A higher `priority` goes first. `request_id` names the request in the server's log and
+        traces. `metadata` is sent as gRPC's, such as a `traceparent`.
         """
-        header = Header(model, version, signature, fetches, targets, priority)
-        return self._do(self._methods.run(header, feeds, timeout))
+        header = Header(model, version, signature, fetches, targets, priority, request_id)
+        channels = self._channels.with_metadata(metadata)
+        return self._do(self._methods.run(header, feeds, timeout), channels)
 
     def map(
         self,
@@ -74,6 +78,7 @@ class Client:
         version: Version = None,
         timeout: float | None = None,
         priority: int = 0,
+        metadata: Metadata | None = None,
     ) -> Map:
         """A lazy iterator over the outputs for each of `inputs`, far cheaper than `run` for each.
 
@@ -82,8 +87,9 @@ class Client:
         element. Closing the iterator cancels what is in flight. An unknown model is raised here.
         """
         header = Header(model, version, signature, fetches, (), priority)
-        plan = self._do(self._methods.plan_map(header, timeout))
-        return Map(self._channels, self._replicas, plan, inputs, num_parallel_calls, ordered)
+        channels = self._channels.with_metadata(metadata)
+        plan = self._do(self._methods.plan_map(header, timeout), channels)
+        return Map(channels, self._replicas, plan, inputs, num_parallel_calls, ordered)
 
     def describe(
         self, model: str, version: Version = None, timeout: float | None = None
@@ -114,7 +120,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _do(self, steps: Steps[T]) -> T:
+    def _do(self, steps: Steps[T], channels: Channels | None = None) -> T:
         if forking.forked_while_busy:
             raise forking.refusal()
         forking.busy.add(steps)
@@ -126,7 +132,7 @@ class Client:
                     step = next(steps)
                     continue
                 try:
-                    reply: Any = self._channels.call(*step)
+                    reply: Any = (channels or self._channels).call(*step)
                 except grpc.RpcError as error:
                     failure = error_of(error)
                 else:

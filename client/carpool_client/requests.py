@@ -36,6 +36,7 @@ class Header(NamedTuple):
     fetches: Sequence[str] | None = None
     targets: Sequence[str] = ()
     priority: int = 0
+    request_id: str | None = None
 
 
 class RequestEncoder:
@@ -54,6 +55,7 @@ class RequestEncoder:
             fetches=as_names(header.fetches),
             targets=as_names(header.targets),
             priority=header.priority,
+            id=_checked_id(header.request_id),
             **version_fields(header.version),
         ).SerializeToString()
 
@@ -66,6 +68,12 @@ class RequestEncoder:
         except (InvalidInput, ValueError) as error:
             raise invalid(str(error)) from None
         return b"".join(pieces)
+
+
+def _checked_id(request_id: str | None) -> str:
+    if request_id is None or isinstance(request_id, str):
+        return request_id or ""
+    raise invalid(f"request_id is of type {type(request_id).__name__}, expected text")
 
 
 def check_many(inputs: object) -> None:

@@ -16,15 +16,18 @@ from carpool_server.dropin.triton.metrics import TritonCollector
 from carpool_server.dropin.triton.reader import TRITON_READER
 from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.models.sources import Source
+from carpool_server.observability.access_log import log_requests, log_turned_away
 from carpool_server.observability.metrics import ServerCollector
 from carpool_server.observability.monitor import Monitor
 from carpool_server.observability.routes import operator_endpoints
 from carpool_server.observability.status import Status
+from carpool_server.observability.tracing import tracing_if_asked
 from carpool_server.observability.turned_away import TurnedAway
 from carpool_server.protocols import kserve, mlflow, native, openapi, text, tf_serving
 from carpool_server.protocols.standard.health import HealthService
 from carpool_server.protocols.standard.reflection import reflection_endpoints
 from carpool_server.serving.access import Access
+from carpool_server.serving.following import knowing_callers
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
 from carpool_server.serving.registry import Registry
@@ -85,12 +88,18 @@ class Server:
         )
         self.monitor = Monitor(self.registry, self.scheduler, self.gateway.unrouted)
         self.status = Status(self.registry, self.scheduler, self.health, self.monitor)
-        self._turned_away = TurnedAway()
+        self._turned_away = TurnedAway(log_turned_away if settings.access_log else None)
         self.metrics = CollectorRegistry()
         self.metrics.register(self._turned_away)
         self.metrics.register(self.monitor.stalls)
         self.metrics.register(ServerCollector(self.registry, self.scheduler, self.gateway.unrouted))
         ProcessCollector(namespace="carpool", registry=self.metrics)
+        self._tracing = tracing_if_asked()
+        if self._tracing:
+            self.metrics.register(self._tracing)
+            self.gateway.followers.append(self._tracing.follow)
+        if settings.access_log:
+            self.gateway.followers.append(log_requests)
         if settings.triton.metrics:
             self.metrics.register(TritonCollector(self.registry))
         if stand_in:
@@ -157,6 +166,8 @@ class Server:
 
     def open_ports(self) -> None:
         endpoints = Endpoints.union(self.endpoints())
+        if self.gateway.followers:
+            endpoints = knowing_callers(endpoints)
         self._grpc_health.add_names(service.full_name for service in endpoints.services)
         endpoints = Endpoints.union([endpoints, self._grpc_health.endpoints()])
         endpoints = Endpoints.union([endpoints, reflection_endpoints(endpoints.services)])
@@ -174,6 +185,8 @@ class Server:
         self.health.lane_stalled_seconds = self.ports.stalled_seconds
         self.access.start(on_revoked=self.ports.tokens_revoked)
         self.monitor.start()
+        if self._tracing:
+            self._tracing.start()
 
     def stop(self) -> bool:
         """Answers what was accepted, within the grace. False if a model had to be abandoned."""
@@ -189,6 +202,8 @@ class Server:
         self.ports.stop(self.settings.shutdown_grace_s)
         self.access.stop()
         self.monitor.stop()
+        if self._tracing:
+            self._tracing.stop()
         if not self.manager.close(_UNLOAD_SECONDS):
             logger.error("A model is still running, and is abandoned")
             return False

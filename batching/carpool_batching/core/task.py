@@ -7,15 +7,15 @@ Only the owner completes it, which is why it completes exactly once without a lo
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from carpool_batching.core.cancellation import CancellationToken
 from carpool_batching.core.dtypes import Array, as_strings
-from carpool_batching.core.errors import SessionError
+from carpool_batching.core.errors import Code, SessionError
 from carpool_batching.core.layout import Buffer, Layout, with_rows
 from carpool_batching.core.options import BatchingOptions
 from carpool_batching.core.padding import Padding
-from carpool_batching.core.result import Result
+from carpool_batching.core.result import Result, RunMetadata
 
 Outcome: TypeAlias = Result | SessionError
 
@@ -70,6 +70,19 @@ class Plan:
         return plan
 
 
+class NodeCall(NamedTuple):
+    """What one node of a graph did for a request."""
+
+    name: str
+    code: Code | None
+    """`None` for success."""
+    started: float
+    seconds: float
+    run: RunMetadata | None
+    nodes: Sequence["NodeCall"]
+    """If it called a graph."""
+
+
 class Holder(Protocol):
     """Whatever a task is waiting in."""
 
@@ -101,6 +114,10 @@ class Task(CancellationToken):
         self.nbytes = plan.nbytes
         self.arrived = 0.0
         self.holder: Holder | None = None
+
+    def node_calls(self) -> list[NodeCall] | None:
+        """Where a graph is to list its nodes' calls, if anybody wants to know."""
+        return None
 
     def complete(self, outcome: Outcome) -> None:
         """Called once, on any thread, with no lock held. It must not block."""
@@ -159,10 +176,17 @@ class CallbackTask(Task):
         """For a copy of a request, that request."""
         return self._token
 
+    def node_calls(self) -> list[NodeCall] | None:
+        return self._token.node_calls() if isinstance(self._token, Task) else None
+
     def complete(self, outcome: Outcome) -> None:
         if self._token is not None:
             self._token.forget(self.cancel)
         self._on_done(outcome)
+
+
+def code_and_run(outcome: Outcome) -> tuple[Code | None, RunMetadata | None]:
+    return (None, outcome.metadata) if isinstance(outcome, Result) else (outcome.code, None)
 
 
 def settle_strings(task: Task) -> None:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from carpool_batching.core.errors import Code, SessionClosed, SessionError, as_outcome
 from carpool_batching.core.observer import Drop
 from carpool_batching.core.result import CloseReason, Result, RunMetadata
-from carpool_batching.core.task import CallbackTask, Outcome, Task
+from carpool_batching.core.task import CallbackTask, NodeCall, Outcome, Task, code_and_run
 from carpool_batching.graph.definition import Callee
 from carpool_batching.graph.instance import GraphPlan, Instance, Value
 from carpool_batching.graph.pins import Pins
@@ -37,6 +37,7 @@ class Traversal:
     ) -> None:
         assert isinstance(request.plan, GraphPlan), "a task goes to the session that prepared it"
         self.request = request
+        self.calls = request.node_calls()
         self.graphs = _nested_in(request, instance)
         outer = caller.pins if (caller := _caller(request)) else None
         self.pins: Pins = outer if outer and instance in outer.callees else Pins(outer)
@@ -166,6 +167,8 @@ class Traversal:
                 successor = self._callee(node) if isinstance(error, SessionClosed) else callee
                 if successor.session is callee.session:
                     _report(callee, error, 0.0)
+                    if self.calls is not None:
+                        self.calls.append(NodeCall(node, error.code, self.clock(), 0.0, None, ()))
                     raise
                 callee = successor
 
@@ -180,6 +183,7 @@ class Traversal:
         plan, buffers = self._instance.request(node, session, inputs, self._plan)
         task = _NodeTask(plan, buffers, self.request.deadline, self.request.priority)
         task.run, task.node, task.callee, task.started = self, node, callee, self.clock()
+        task.calls = None if self.calls is None else []
         with self._lock:
             self._live[node] = task
             task.cancelled = self._error is not None
@@ -226,12 +230,16 @@ class Traversal:
 
 
 class _NodeTask(Task):
-    __slots__ = ("callee", "node", "run", "started")
+    __slots__ = ("callee", "calls", "node", "run", "started")
 
     callee: Callee
+    calls: list[NodeCall] | None
     node: str
     run: Traversal
     started: float
+
+    def node_calls(self) -> list[NodeCall] | None:
+        return self.calls
 
     def can_move(self) -> bool:
         return self.run.successor(self) is not None
@@ -241,7 +249,11 @@ class _NodeTask(Task):
             self.run.move(self, callee)
             return
         self.buffers = ()  # Its batch keeps the task until every caller in it has been answered.
-        _report(self.callee, outcome, self.run.clock() - self.started)
+        seconds = self.run.clock() - self.started
+        _report(self.callee, outcome, seconds)
+        if (calls := self.run.calls) is not None:
+            code, run = code_and_run(outcome)
+            calls.append(NodeCall(self.node, code, self.started, seconds, run, self.calls or ()))
         self.run.node_done(self.node, outcome)
 
 

@@ -15,7 +15,11 @@ from typing import TextIO
 from carpool_server.observability.repeats import PERIOD_SECONDS, Repeats, left_out
 
 # What a record may carry in `extra`.
-_FIELDS = ("model", "version", "api", "status", "request_id")
+_FIELDS = (
+    *("model", "version", "api", "status", "reason", "request_id", "trace_id"),
+    *("seconds", "queue_seconds", "compute_seconds", "batch_size"),
+)
+ACCESS_LOG = "carpool_server.access"
 _MARGIN = "  | "
 _MAX_CHARACTERS = 8000
 # A message that begins with its model or file. A hundred models that load are not repeats.
@@ -47,7 +51,10 @@ def as_one_entry(text: str) -> str:
 
 
 class BoundedHandler(logging.StreamHandler[TextIO]):
-    """Leaves out repeats, which are records from one line of code. It lets debugging through."""
+    """Leaves out repeats, which are records from one line of code.
+
+    It lets debugging and the access log through.
+    """
 
     def __init__(self, stream: TextIO | None = None) -> None:
         super().__init__(stream)
@@ -56,11 +63,14 @@ class BoundedHandler(logging.StreamHandler[TextIO]):
         threading.Thread(target=self._keep_time, name="carpool-log", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno <= logging.DEBUG or record.name == ACCESS_LOG:
+            super().emit(record)
+            return
         subject = _subject(record) if len(self._repeats) < _MOST_KINDS else ""
         kind = record.pathname, record.lineno, subject
         # Not the record itself, whose traceback would keep a request alive.
         gist = record.name, record.levelno, _message(record)
-        if record.levelno <= logging.DEBUG or self._repeats.admits(kind, gist):
+        if self._repeats.admits(kind, gist):
             super().emit(record)
 
     def end_period(self) -> None:

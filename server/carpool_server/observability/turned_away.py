@@ -1,7 +1,7 @@
 """Counts the calls that a port refuses unread, and so cannot put down to any model."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
@@ -11,13 +11,16 @@ REASONS = ("token", "streams", "decoding", "bytes", "connections")
 
 
 class TurnedAway(Collector):
-    def __init__(self) -> None:
+    def __init__(self, tell: Callable[[str], None] | None = None) -> None:
+        self._tell = tell
         self._lock = threading.Lock()
         self._counts = dict.fromkeys(REASONS, 0)
 
     def count(self, reason: str) -> None:
         with self._lock:
             self._counts[reason] += 1
+        if self._tell:
+            self._tell(reason)
 
     def collect(self) -> Iterable[Metric]:
         text = "Calls that a port refused before it had read their request."

@@ -1,6 +1,7 @@
 """The gateway's way in for many requests that have one header."""
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from time import monotonic
 from typing import Self, TypeAlias
 
@@ -9,6 +10,7 @@ from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer
 from carpool_batching.core.task import Outcome
+from carpool_server.serving.following import Members, as_caller
 from carpool_server.serving.gateway import Gateway, Header, Request
 from carpool_server.serving.request_ids import HTTP_HEADER, RequestId
 from carpool_server.serving.served import ServedVersion
@@ -33,6 +35,9 @@ class Requests(Request, Bundle):
 
     def ids(self) -> Sequence[RequestId]:
         return _ids(self.callers)
+
+    def members(self) -> Members:
+        return Members(self.ids, self.callers.headers)
 
     def complete(self, outcome: Outcome) -> None:
         self._end(outcome, self.route.version)
@@ -65,8 +70,10 @@ def submit_bundle(
         route = gateway.route(header)
     except SessionError as error:
         to = header.model, header.version, header.label, header.signature
-        for request_id in _ids(callers):
-            gateway.count_refusal(header.api, error, *to, request_id=request_id)
+        headers = cache(callers.headers)
+        for place, request_id in enumerate(_ids(callers)):
+            count = partial(gateway.count_refusal, request_id=request_id)
+            as_caller(partial(_header, headers, place), count, header.api, error, *to)
         on_answers(callers, as_outcome(error), None, 0.0)
         return
     requests = Requests(route.plan, buffers, len(callers), deadlines, header.priority)
@@ -74,6 +81,10 @@ def submit_bundle(
     requests.callers, requests.on_answers = callers, on_answers
     gateway.bundles.add(requests)
     route.session.enqueue_bundle(requests)
+
+
+def _header(headers: Callable[[str], list[str]], place: int, name: str) -> str:
+    return headers(name)[place]
 
 
 def _ids(callers: Callers) -> list[RequestId]:

@@ -25,8 +25,9 @@ from carpool_batching import (
 from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
-from carpool_batching.core.task import Outcome, Plan, Task
+from carpool_batching.core.task import NodeCall, Outcome, Plan, Task, code_and_run
 from carpool_server.serving.columns import without_spare_ones
+from carpool_server.serving.following import Ended, Follower, Members, the_caller
 from carpool_server.serving.meters import RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.request_ids import RequestId, shown_id
@@ -74,8 +75,12 @@ OnDone: TypeAlias = Callable[[Outcome, ServedVersion], object]
 
 
 class Request(Task):
-    __slots__ = ("id", "on_done", "route", "started")
+    __slots__ = ("caller", "calls", "id", "on_done", "route", "started")
 
+    caller: Members
+    """Set only if the gateway has followers."""
+    calls: list[NodeCall]
+    """Set only by `node_calls`."""
     id: RequestId
     on_done: OnDone
     route: Route
@@ -83,6 +88,15 @@ class Request(Task):
 
     def ids(self) -> Sequence[RequestId]:
         return [self.id]
+
+    def members(self) -> Members:
+        return self.caller
+
+    def node_calls(self) -> list[NodeCall] | None:
+        if not self.route.gateway.followers:
+            return None
+        self.calls = getattr(self, "calls", [])
+        return self.calls
 
     def enqueue(self) -> None:
         self.route.session.enqueue(self)
@@ -94,7 +108,7 @@ class Request(Task):
 
     def count_outcome(self, outcome: Outcome) -> float:
         """Once for each of its callers. Returns the seconds that it took."""
-        version, _, _, meter, header, _ = self.route
+        version, _, _, meter, header, gateway = self.route
         meters, seconds = version.meters, monotonic() - self.started
         if isinstance(outcome, Result):
             meter.latency.observe_all([seconds] * self.count)
@@ -106,6 +120,10 @@ class Request(Task):
         if seconds > meters.slowest.bar:
             for request_id in self.ids()[:KEPT_PER_MINUTE]:
                 meters.slowest.add(self._as_slow(request_id, outcome, seconds))
+        if gateway.followers:
+            (code, run), nodes = code_and_run(outcome), getattr(self, "calls", ())
+            to = header.api, version.name, version.number
+            gateway.tell(Ended(*to, code, self.started, seconds, run, nodes), self.members())
         return seconds
 
     def can_move(self) -> bool:
@@ -147,6 +165,8 @@ class Gateway:
         self.unrouted = RequestMeters()
         self.bundles: set[Bundle] = set()
         """Those that have not been answered. Any thread adds and removes its own."""
+        self.followers: list[Follower] = []
+        """Added before the first request."""
         self._routes: dict[Header, Route] = {}
         registry.on_change(self._forget_routes)
 
@@ -171,6 +191,8 @@ class Gateway:
                 request = Request(route.plan, buffers, deadline, header.priority)
                 request.route, request.on_done, request.started = route, on_done, monotonic()
                 request.id = request_id
+                if self.followers:
+                    request.caller = the_caller(request_id)
                 try:
                     route.session.enqueue(request)
                     return request
@@ -240,6 +262,13 @@ class Gateway:
                 served = self.registry.resolve(model, version, label)
         (served.meter(api, signature) if served else self.unrouted[api]).failed(error.code)
         _log_failure(api, request_id, error, served)
+        if self.followers:
+            to = api, shown_id(model), served.number if served else None
+            self.tell(Ended(*to, error.code, monotonic(), 0.0), the_caller(request_id))
+
+    def tell(self, ended: Ended, members: Members) -> None:
+        for follower in self.followers:
+            follower(ended, members)
 
     def route(self, header: Header) -> Route:
         return self._routes.get(header) or self._route(header)

@@ -151,6 +151,11 @@ class ServerSettings(Table):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _ANY_CASE] = Field(
         default="info", description="The least that is logged. `debug` adds every failed request."
     )
+    access_log: StrictBool = Field(
+        default=False,
+        description="Log [a line for each request](../guides/tracing.md#the-access-log), whatever "
+        "`log_level` is.",
+    )
     pools: dict[Name, PoolSettings] = Field(
         default={}, description="A pool of threads that run models. `default` always exists."
     )

@@ -11,6 +11,7 @@ That frees the lane only if the work lets go of the GIL, so each call into C mus
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 
@@ -84,7 +85,7 @@ class Detour:
             fail(SessionError(Code.UNAVAILABLE, "too many large requests wait to be decoded"))
             return
         try:
-            self._threads.submit(job)
+            self._threads.submit(copy_context().run, job)
         except RuntimeError as error:
             # An executor that cannot start a thread keeps the job, and may yet run it.
             if self._leave_queue(place):

@@ -31,6 +31,7 @@ use tokio::time::timeout_at;
 pub const CERTIFIED: &str = "x-carpool-certified";
 /// In Python's answer, it allows compression. It is not sent on.
 const MAY_COMPRESS: &str = "x-carpool-may-compress";
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
 // A body that is larger or slower than this is passed on as it arrives.
 const LARGEST_FITTED_BYTES: u64 = 16 << 20;
@@ -62,6 +63,7 @@ async fn respond(
     request: Request<Incoming>,
 ) -> Result<Response<Body>, Failure> {
     let (busy, front) = (connection.busy(), connection.front());
+    let request_id = request.headers().get(REQUEST_ID).cloned();
     let mut response = if connection.is_for_probes
         && !front.settings.probes.contains(request.uri().path())
     {
@@ -77,6 +79,9 @@ async fn respond(
     };
     if connection.is_for_probes || *front.phase.borrow() != Phase::Serving {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    if let Some(id) = request_id {
+        response.headers_mut().insert(REQUEST_ID, id);
     }
     response.body_mut().busy = Some(busy);
     Ok(response)

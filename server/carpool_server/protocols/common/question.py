@@ -15,6 +15,7 @@ from carpool_batching.core.layout import Buffer, Layout, TensorInfo, rows_of, wi
 from carpool_batching.core.task import Outcome
 from carpool_protos.wire import field_start
 from carpool_server.protocols.common.templates import Decoded
+from carpool_server.protocols.common.timing import server_timing
 from carpool_server.serving.bundles import submit_bundle
 from carpool_server.serving.gateway import Gateway, Header, OnDone
 from carpool_server.serving.served import ServedVersion
@@ -77,10 +78,12 @@ class Question(ABC):
         if count > 1 and layout:
             layout = _layout_of_one(layout, count)
             outcome = Result(layout, outcome.buffers, outcome.names, outcome.metadata)
+        if http := self.http:
+            http = http[0], [*http[1], server_timing(outcome.metadata)]
         try:
             parts = self.shared_reply(outcome, version)
             if parts is not None:
-                callers.reply(parts, self.http)
+                callers.reply(parts, http)
                 self.succeeded(seconds, outcome.metadata, count)
                 return
         except Exception as error:
@@ -91,7 +94,7 @@ class Question(ABC):
             buffers = [rows_of(buffer, count, index, index + 1) for buffer in outcome.buffers]
             own = Result(layout, buffers, outcome.names, outcome.metadata)
             try:
-                caller.reply([self.reply(own, version, request_id)], self.http)
+                caller.reply([self.reply(own, version, request_id)], http)
             except Exception as error:
                 self.fail(caller, for_the_caller(error), True)
             else:

@@ -20,6 +20,7 @@ from carpool_server.protocols.common.json_body import (
     read_body,
 )
 from carpool_server.protocols.common.json_templates import Teaching
+from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.common.uploads import upload_spec
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
@@ -86,6 +87,7 @@ class RestService:
         body = await off_loop(size, b"".join, pieces)
         response = web.Response(body=body, zlib_executor_size=16 * _COMPRESS_FROM_BYTES)
         response.content_type = "application/json"
+        response.headers.add(*server_timing(result.metadata))
         if len(pieces) > 1:
             response.content_type = "application/octet-stream"
             response.headers[JSON_LENGTH_HEADER] = str(len(pieces[0]))

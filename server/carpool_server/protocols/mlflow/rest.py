@@ -11,6 +11,7 @@ from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.mlflow import codec
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.health import Health
@@ -67,7 +68,9 @@ async def _invoke(gateway: Gateway, request: web.Request) -> web.Response:
     result, version = await gateway.run(header, buffers, request_id=request_id)
     size, spec = sum(map(len, result.buffers)), version.signature().spec
     text = await off_loop(size, lambda: dumps(codec.predictions(result, spec)))
-    return web.Response(body=text, content_type="application/json")
+    response = web.Response(body=text, content_type="application/json")
+    response.headers.add(*server_timing(result.metadata))
+    return response
 
 
 def _decode(

@@ -15,6 +15,7 @@ from carpool_batching.wrappers.measuring import MeasuredResult
 from carpool_server.backends.text.parameters import CUT_LEFT, RAW
 from carpool_server.protocols.common.json_body import dumps, off_loop, parse_object, read_body
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.text import fields
 from carpool_server.protocols.text.catalog import TASKS, Catalog, TextModel
 from carpool_server.protocols.text.errors import BadField
@@ -149,6 +150,7 @@ class Exchange:
         tokens = sum([length.elements for length in lengths])
         truncated = [place for place, length in enumerate(lengths) if length.was_cut]
         self._headers = {"x-compute-tokens": str(tokens)}
+        self._headers.update([server_timing(result.metadata)])
         if truncated:
             self._headers["x-truncated-inputs"] = str(len(truncated))
         return Answer(result, model, tokens, truncated)

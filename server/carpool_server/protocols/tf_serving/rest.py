@@ -16,6 +16,7 @@ from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.json_templates import Meaning, Teaching
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.common.uploads import upload_feeds, upload_spec
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
@@ -117,7 +118,9 @@ class _Rest:
         except SessionError as error:
             raise self._front.failed(header, error) from None
         self._front.succeeded(header, monotonic() - started, result.metadata)
-        return web.Response(body=text, content_type="application/json")
+        response = web.Response(body=text, content_type="application/json")
+        response.headers.add(*server_timing(result.metadata))
+        return response
 
     def _read(self, arrival: Arrival, content_type: str, body: bytes) -> _Inference:
         header = arrival.header

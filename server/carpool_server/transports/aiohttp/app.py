@@ -47,6 +47,7 @@ class HttpApp:
         application.add_routes(endpoints.http)
         self._drain = Drain()
         application.on_response_prepare.append(self._drain.on_response_prepare)
+        application.on_response_prepare.append(_echo_request_id)
         if settings.tls.client_ca:
             application.middlewares.append(demand_certificate(endpoints.probes, certified_by))
         if hooks.guard:
@@ -101,3 +102,9 @@ class HttpApp:
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+async def _echo_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    # aiohttp cannot send bytes that were not UTF-8.
+    if (request_id := request.headers.get("X-Request-Id")) and request_id.isprintable():
+        response.headers["X-Request-Id"] = request_id

@@ -1,0 +1,36 @@
+"""A line of the log for each request."""
+
+import logging
+
+from carpool_server.observability.logs import ACCESS_LOG
+from carpool_server.observability.tracing.sampling import TRACE_PARENT_FORM
+from carpool_server.serving.following import TRACE_PARENT, Ended, Members
+from carpool_server.serving.request_ids import shown_id
+
+logger = logging.getLogger(ACCESS_LOG)
+logger.setLevel(logging.INFO)  # It has its own switch, so `log_level` does not silence it.
+
+
+def log_requests(ended: Ended, members: Members) -> None:
+    shared: dict[str, object] = {
+        "model": ended.model,
+        "version": ended.version,
+        "api": ended.api,
+        "status": ended.code.name if ended.code else "OK",
+        "seconds": round(ended.seconds, 6),
+    }
+    if run := ended.run:
+        shared["queue_seconds"] = round(run.queue_seconds, 6)
+        shared["compute_seconds"] = round(run.compute_seconds, 6)
+        shared["batch_size"] = run.batch_size
+    for request_id, parent in zip(members.ids(), members.headers(TRACE_PARENT), strict=True):
+        fields = dict(shared)
+        if request_id:
+            fields["request_id"] = shown_id(request_id)
+        if trace := TRACE_PARENT_FORM.fullmatch(parent):
+            fields["trace_id"] = trace["trace"]
+        logger.info("Request", extra=fields)
+
+
+def log_turned_away(reason: str) -> None:
+    logger.info("Request turned away unread", extra={"reason": reason})
