@@ -31,15 +31,19 @@ MOST_TOKENS = 48
 PATIENCE_SECONDS = 60
 
 
-def sentences() -> list[Sequence[int]]:
-    """The token ids of sentences from the language reference that comes with Python."""
+def prose() -> list[str]:
+    """Sentences from the language reference that comes with Python."""
     paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
     pieces = {piece for paragraph in paragraphs for piece in re.split(r"(?<=\.) ", paragraph)}
-    prose = sorted(piece for piece in pieces if re.fullmatch(r"[A-Z][\w ,()-]{20,}\.", piece))
+    return sorted(piece for piece in pieces if re.fullmatch(r"[A-Z][\w ,()-]{20,}\.", piece))
+
+
+def sentences() -> list[Sequence[int]]:
+    """The token ids of some."""
     tokenizer = Tokenizer.from_file(str(from_minilm("tokenizer.json")))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    encoded = (tokenizer.encode(text).ids for text in prose)
+    encoded = (tokenizer.encode(text).ids for text in prose())
     return random.Random(0).sample([ids for ids in encoded if len(ids) <= MOST_TOKENS], SENTENCES)
 
 

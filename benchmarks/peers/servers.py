@@ -85,7 +85,7 @@ def _triton(
         (folder := repository / setting.name / "1").mkdir(parents=True)
         shutil.copy(_MODELS / "for_triton.py", folder / "model.py")
         folder.with_name("config.pbtxt").write_text(_triton_config(workload, setting))
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     used, unused = ("http", "grpc") if rest else ("grpc", "http")
     command = [
         home / "bin" / "tritonserver",
@@ -119,7 +119,7 @@ def _triton_config(workload: Workload, setting: Setting) -> str:
 def _mlserver(
     environment: Path, workload: Workload, settings: Sequence[Setting]
 ) -> AbstractContextManager[Server]:
-    repository, (port, http_port) = machine.new_folder(), _free_ports(2)
+    repository, (port, http_port) = machine.new_folder(), free_ports(2)
     server = {"host": HOST, "grpc_port": port, "http_port": http_port, "metrics_endpoint": None}
     server |= {"parallel_workers": 0, "debug": False}
     (repository / "settings.json").write_text(json.dumps(server))
@@ -136,7 +136,7 @@ def _mlserver(
 def _mosec(
     environment: Path, workload: Workload, settings: Sequence[Setting]
 ) -> AbstractContextManager[Server]:
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     command = [environment / "bin" / "python", _MODELS / "for_mosec.py", "--timeout=100000"]
     command += [f"--address={HOST}", f"--port={port}"]
     row = [(name, array.dtype.name, array.shape[1:]) for name, array in workload.feeds.items()]
@@ -181,7 +181,7 @@ def _is_listening(port: int) -> bool:
         return probe.connect_ex((HOST, port)) == 0
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     """The peers do not say which port they took when given 0, so the system is asked first."""
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
