@@ -12,6 +12,7 @@ NAMES = (
     "tf_serving_grpc",
     "tf_serving_rest",
     "files",
+    "text",
     "tokens",
     "tables",
 )

@@ -18,7 +18,7 @@ class Bfloat16Session(Session):
         if options.device != "cpu":
             raise LoadError('text.precision = "bfloat16" is for the CPU')
         core = _openvino().Core()
-        if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if not has_instructions():
             raise LoadError("this processor has no bfloat16 instructions; remove text.precision")
         core.set_property({"ENABLE_MMAP": False})  # Or a copy over the file would change it.
         threads = options.intra_op_threads
@@ -51,6 +51,11 @@ class Bfloat16Session(Session):
 
     def close(self) -> None:
         self._model, self._idle = None, SimpleQueue()
+
+
+def has_instructions() -> bool:
+    """Without them, OpenVINO would quietly compute in float32."""
+    return "BF16" in _openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def _openvino() -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import logging
 import os
 import shutil
@@ -15,6 +16,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from filelock import FileLock
+from tqdm import tqdm
 
 from carpool_batching.core.cpus import usable_cpus
 from carpool_server.backends.options import LoadError
@@ -128,12 +130,16 @@ def _convert(repository: Repository, target: Path, wanted: str, title: str) -> N
             env=os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(usable_cpus())},
             start_new_session=True,  # It ends when its input does, and not on our Ctrl-C.
         ) as child,
+        # It is drawn only on a terminal.
+        tqdm(desc=job, bar_format="{desc}: {elapsed}", disable=None, leave=False) as line,
     ):
-        while child.returncode is None:
-            try:
-                child.wait(_PROGRESS_SECONDS)
-            except subprocess.TimeoutExpired:
-                logger.info("%s: %.0f s so far", job, time.monotonic() - started)
+        for seconds in itertools.count(1):
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+                break
+            line.refresh()
+            if line.disable and seconds % _PROGRESS_SECONDS == 0:
+                logger.info("%s: %d s so far", job, seconds)
         output.seek(0)
         last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
     if child.returncode < 0:

@@ -48,6 +48,8 @@ def convert(source: Path, target: Path, wanted: str, max_tokens: int) -> None:
         _export(module, tensors(some[:3]), file)
         # An exporter can bake in its example's size, length or lack of padding.
         _compare(module, [tensors(["Hi"]), tensors(some, some[::-1]), tensors([long, "Hi"])], file)
+    except (OSError, MemoryError):
+        raise  # These may pass, so they must not be remembered.
     except Exception as error:
         for each in target.glob(f"{file.name}*"):
             each.unlink()

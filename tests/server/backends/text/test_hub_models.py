@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from carpool_client import Client
+from carpool_server.backends.text import bfloat16
 from carpool_server.backends.text.sentences import SENTENCES
 from support.servers import serving
 from support.text import post
@@ -154,12 +155,12 @@ def test_a_dynamically_quantised_file_is_not_merged(file, mode):
         np.testing.assert_allclose(post(server, "/embed", inputs=TEXTS).json[0], alone, atol=1e-6)
 
 
-def test_bfloat16_is_merged_and_shows_its_error():
+def test_bfloat16_is_merged_and_shows_its_error(monkeypatch):
+    """On a processor without it, this runs OpenVINO in float32."""
+    monkeypatch.setattr(bfloat16, "has_instructions", lambda: True)
     settings = {"path": f"hf://{MINILM}", "text": {"precision": "bfloat16"}}
     with served(f"hf://{MINILM}", models={"rough": settings}) as server:
         assert server.registry.started.wait(800)
-        if "no bfloat16 instructions" in server.registry.entry("rough").statuses[1].error:
-            pytest.skip("this processor has no bfloat16")
         signature = server.registry.resolve("rough").signature()
         exact, rough = (
             np.array(post(server, "/embed", model=name, inputs=SENTENCES[:16]).json)
