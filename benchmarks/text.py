@@ -36,7 +36,14 @@ SENTENCES = random.Random(0).sample(prose(), 256)
 INFINITY = Peer(
     "Infinity",
     "0.0.78",
-    ["infinity-emb[server,torch,optimum]==0.0.78", "optimum<2", "transformers<4.49", "click<8.2"],
+    [
+        "infinity-emb[server,torch,optimum]==0.0.78",
+        "optimum<2",
+        "transformers<4.49",
+        "click<8.2",
+        "pyarrow<21",
+        "torch==2.13.0",
+    ],
     start=None,
 )
 _NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1"}
@@ -142,7 +149,7 @@ def infinity(settings: Sequence[tuple[str, int]]) -> AbstractContextManager[Serv
     [port] = free_ports(1)
     arguments = [f"--host={HOST}", f"--port={port}", "--log-level=warning"]
     for engine, size in settings:
-        arguments += [f"--model-id={folder}", f"--served-model-name={engine}-{size}"]
+        arguments += ["--model-id=.", f"--served-model-name={engine}-{size}"]
         arguments += [f"--engine={engine}", f"--batch-size={size}"]
     arguments += ["--device=cpu", "--dtype=float32", "--pooling-method=mean"]
     arguments += ["--no-model-warmup", "--no-bettertransformer"]
@@ -157,6 +164,7 @@ def infinity(settings: Sequence[tuple[str, int]]) -> AbstractContextManager[Serv
         return f"http://{HOST}:{port}"
 
     environment = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(folder.parent)}
+    environment["BENCH_MODEL"] = str(folder)
     python = INFINITY.install() / "bin" / "python"
     return launch([python, script, "v2", *arguments], when_ready, environment=environment)
 
