@@ -6,7 +6,6 @@ import json
 import math
 import os
 import random
-import re
 import shutil
 import sys
 import time
@@ -132,14 +131,28 @@ def bare(batch_sizes: Sequence[int]) -> dict[str, Callable[[float], Sample]]:
     return {f"bare, batches of {size}": in_process(steps(size)) for size in batch_sizes}
 
 
-def carpool(toml: str = "") -> AbstractContextManager[Server]:
-    config = machine.new_folder() / "server.toml"
+def carpool(
+    toml: str = "", cores: list[int] = machine.SERVER_CORE
+) -> AbstractContextManager[Server]:
+    """From its first answer."""
+    config, [port] = machine.new_folder() / "server.toml", free_ports(1)
     config.write_text(toml)
     serve = [sys.executable, "-m", "carpool_server", "serve", f"hf://{HUB_NAME}"]
+    url, body = f"http://{HOST}:{port}", json.dumps({"model": HUB_NAME, "input": "Hi"}).encode()
     return launch(
-        [*serve, f"--config={config}", f"--host={HOST}", "--port=0", "--http-port=0"],
-        lambda log: (found := re.search(r"HTTP on (\S+)\s", log)) and found[1],
+        [*serve, f"--config={config}", f"--host={HOST}", "--port=0", f"--http-port={port}"],
+        lambda _: url if _answers(f"{url}/v1/embeddings", body) else None,
+        cores,
     )
+
+
+def _answers(url: str, body: bytes | None = None) -> bool:
+    try:
+        urllib.request.urlopen(url, body, timeout=10).close()
+    except OSError:
+        time.sleep(0.05)
+        return False
+    return True
 
 
 def infinity(settings: Sequence[tuple[str, int]]) -> AbstractContextManager[Server]:
@@ -155,18 +168,15 @@ def infinity(settings: Sequence[tuple[str, int]]) -> AbstractContextManager[Serv
     arguments += ["--no-model-warmup", "--no-bettertransformer"]
     script = Path(__file__).with_name("peers") / "models" / "for_infinity.py"
 
-    def when_ready(_: str) -> str | None:
-        try:
-            urllib.request.urlopen(f"http://{HOST}:{port}/health", timeout=1).close()
-        except OSError:
-            time.sleep(0.2)
-            return None
-        return f"http://{HOST}:{port}"
-
+    url = f"http://{HOST}:{port}"
     environment = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(folder.parent)}
     environment["BENCH_MODEL"] = str(folder)
     python = INFINITY.install() / "bin" / "python"
-    return launch([python, script, "v2", *arguments], when_ready, environment=environment)
+    return launch(
+        [python, script, "v2", *arguments],
+        lambda _: url if _answers(f"{url}/health") else None,
+        environment=environment,
+    )
 
 
 def _ours(stack: ExitStack, toml: str = "", tolerance: float = 1e-4) -> tuple[Server, Callers]:
@@ -177,7 +187,7 @@ def _ours(stack: ExitStack, toml: str = "", tolerance: float = 1e-4) -> tuple[Se
 def rate(rounds: Rounds) -> Iterator[Row]:
     with ExitStack() as stack:
         server, ours = _ours(stack)
-        best = rounds.screen(bare((4, 8, 16, 32)))
+        best = rounds.screen(bare((8, 16)))
         loop = in_process([partial(library().encode, text) for text in SENTENCES])
         results = rounds.alternate({"Carpool": ours, **best, "loop": loop})
         peak = server.peak_mb()
@@ -188,7 +198,7 @@ def rate(rounds: Rounds) -> Iterator[Row]:
 
 
 def peer(rounds: Rounds) -> Iterator[Row]:
-    settings = [*product(["optimum"], (4, 8, 16, 32)), ("torch", 16)]
+    settings = [*product(["optimum"], (8, 16, 32)), ("torch", 16)]
     with ExitStack() as stack, ThreadPoolExecutor(1) as meanwhile:
         meanwhile.submit(expected)
         theirs = stack.enter_context(infinity(settings))
@@ -208,10 +218,10 @@ def bfloat16(rounds: Rounds) -> Iterator[Row]:
 
 
 def start(rounds: Rounds) -> Iterator[Row]:
-    """The first start fills the cache, and is not counted."""
+    """On all cores. The first start fills the cache, and is not counted."""
 
     def embed(server: Server, texts: Sequence[str]) -> float:
-        began, body = time.perf_counter(), json.dumps({"input": texts}).encode()
+        began, body = time.perf_counter(), json.dumps({"model": HUB_NAME, "input": texts}).encode()
         with urllib.request.urlopen(f"{server.address}/v1/embeddings", body, timeout=300) as reply:
             reply.read()
         return time.perf_counter() - began
@@ -219,11 +229,10 @@ def start(rounds: Rounds) -> Iterator[Row]:
     seconds = []
     for _ in range(rounds.count + 1):
         began = time.perf_counter()
-        with carpool() as server:
-            embed(server, SENTENCES[:1])
+        with carpool(cores=machine.ALL_CORES):
             seconds.append(time.perf_counter() - began)
     yield judged("From launch to the first answer", Spread.of(seconds[1:]), " s", at_most=3)
-    with carpool() as server, ThreadPoolExecutor(1) as meanwhile:
+    with carpool(cores=machine.ALL_CORES) as server, ThreadPoolExecutor(1) as meanwhile:
         large, waits = meanwhile.submit(embed, server, (SENTENCES * 8)[:2000]), []
         while not large.done():
             waits.append(embed(server, SENTENCES[:1]))

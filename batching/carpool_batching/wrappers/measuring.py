@@ -13,7 +13,7 @@ import numpy as np
 
 from carpool_batching.core.errors import SessionError, as_outcome, as_session_error
 from carpool_batching.core.layout import Buffer, Layout, buffer_of, unflatten, with_rows
-from carpool_batching.core.measure import Measure, RowLength
+from carpool_batching.core.measure import Measure, RowLength, cut_by_length
 from carpool_batching.core.result import Result
 from carpool_batching.core.task import Outcome, Plan, Task
 from carpool_batching.scheduling.dispatcher import Dispatcher
@@ -23,7 +23,7 @@ from carpool_batching.wrappers.fan_out import FanOut, check_agreement
 
 _TURN_SECONDS = 2e-3
 # The most pieces' worth of elements in one run, from any callers.
-_PIECES_PER_RUN = 8
+_PIECES_PER_RUN = 4
 # The share of a piece that may be padding, counted against a full piece.
 _MOST_PADDING = 1 / 16
 _MOST_PLANS = 4096
@@ -103,7 +103,8 @@ class _ByLength(FanOut):
         self._measurer = measurer
         self._widths = [max(1, length.elements) for length in lengths]
         most_rows = plan.max_rows if plan.merges else 1
-        self._pieces = _cut(self._widths, most_rows, measurer.measure.piece_elements)
+        most = measurer.measure.piece_elements
+        self._pieces = cut_by_length(self._widths, most_rows, most, most * _MOST_PADDING)
         super().__init__(request, len(self._pieces), measurer.dispatcher, measurer.scheduler)
 
     def piece(self, index: int) -> tuple[Plan, list[Buffer]]:
@@ -125,21 +126,6 @@ class _ByLength(FanOut):
         result = MeasuredResult(joined.layout, buffers, joined.names, joined.metadata)
         result.lengths = self._lengths
         return result
-
-
-def _cut(widths: Sequence[int], most_rows: int, most_elements: int) -> list[list[int]]:
-    """The rows of each piece, shortest first."""
-    pieces: list[list[int]] = []
-    elements = 0
-    for row in sorted(range(len(widths)), key=widths.__getitem__):
-        rows = len(pieces[-1]) + 1 if pieces else most_rows + 1
-        padded, elements = rows * widths[row], elements + widths[row]
-        is_wasteful = padded - elements > _MOST_PADDING * most_elements
-        if rows > most_rows or padded > most_elements or is_wasteful:
-            pieces.append([])
-            elements = widths[row]
-        pieces[-1].append(row)
-    return pieces
 
 
 def _taken(layout: Layout, buffers: Sequence[Buffer], rows: list[int]) -> list[Buffer]:

@@ -84,7 +84,7 @@ class OnnxSession(Session):
         self._runtime = None
 
 
-def load(path: Path, options: LoadOptions) -> dict[str, Session]:
+def load(path: Path, options: LoadOptions, unfused: Sequence[str] = ()) -> dict[str, Session]:
     providers = chosen_providers(options)
     file = read_onnx_file(path, with_table_sizes=len(providers) > 1)
     # The options only point at these, so they must stay alive until the session has copied them.
@@ -96,7 +96,11 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
             "session.use_external_initializer_file_buffers_directly", "1"
         )
     runtime = onnxruntime.InferenceSession(
-        file.rewritten or path, settings, list(providers.items()), enable_fallback=0
+        file.rewritten or path,
+        settings,
+        list(providers.items()),
+        enable_fallback=0,
+        disabled_optimizers=list(unfused),
     )
     if borrows:
         runtime.borrowed_weights = weights  # A run may hold the runtime after `close`.
@@ -115,6 +119,12 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
             "cast the outputs to float32"
         )
     return {DEFAULT_SIGNATURE: OnnxSession(runtime, spec, file.table_sizes)}
+
+
+def load_transformer(path: Path, options: LoadOptions) -> Session:
+    """On a CPU, the fused SkipLayerNormalization takes three times as long as its parts."""
+    unfused = ["SkipLayerNormFusion"] if options.device == "cpu" else []
+    return load(path, options, unfused)[DEFAULT_SIGNATURE]
 
 
 def _read_weights(folder: Path, name: str) -> Array:

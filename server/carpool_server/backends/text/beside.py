@@ -10,8 +10,8 @@ from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOp
 
 
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
-    sessions = onnx.load(path, options)
-    tokens = sessions[DEFAULT_SIGNATURE]
+    tokens = onnx.load_transformer(path, options)
+    sessions = {DEFAULT_SIGNATURE: tokens}
     assert tokens.spec is not None
     if "input_ids" not in tokens.spec.inputs:
         return sessions

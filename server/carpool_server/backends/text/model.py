@@ -9,7 +9,7 @@ import numpy as np
 from carpool_batching import Measure, Session, SessionSpec, TensorSpec
 from carpool_batching.core.dtypes import Array, dtype_name
 from carpool_server.backends.onnx import model as onnx
-from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
+from carpool_server.backends.options import LoadError, LoadOptions
 from carpool_server.backends.text import export, files
 from carpool_server.backends.text.bfloat16 import Bfloat16Session
 from carpool_server.backends.text.heads import Classification, Embedding
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # The tokens that keep one thread, or a GPU, fully busy. A larger run only makes others wait.
 _TOKENS_PER_THREAD, _TOKENS_PER_GPU = 256, 8192
-_PIECES_PER_RUN = 8
+_PIECES_PER_RUN = 4
 _SENTENCES_COMPARED = 16
 
 
@@ -37,7 +37,7 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
         reader = _reader(repository, made)
         file = made / export.ONNX_FILE if path.name in files.MAIN_FILES else path
         if file.exists():
-            transformer = onnx.load(file, options)[DEFAULT_SIGNATURE]
+            transformer = onnx.load_transformer(file, options)
         else:
             transformer = _in_pytorch(repository, made, options)
         encoder = Encoder(transformer, repository.head, repository.pad_id)

@@ -1,11 +1,12 @@
 """Tokenises, runs the transformer and applies the head, all in one run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from carpool_batching import DEFAULT_OPTIONS, RunOptions, Session, Tensors
 from carpool_batching.core.dtypes import NUMPY_DTYPES, Array
+from carpool_batching.core.measure import cut_by_length
 from carpool_batching.core.session import refuse_targets
 from carpool_server.backends.options import LoadError
 from carpool_server.backends.text.heads import Head
@@ -14,6 +15,8 @@ from carpool_server.backends.text.reader import Row
 from carpool_server.backends.text.spec import TextSpec
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+# As a share of the most tokens in a pass.
+_MOST_PADDING = 1 / 4
 _STATES, _LOGITS = ("last_hidden_state", "token_embeddings"), ("logits",)
 
 
@@ -72,19 +75,21 @@ class TextSession(Session):
     ) -> Tensors:
         refuse_targets(targets)
         rows = list(self.spec.reader.rows(feeds, options.parameters))
-        parts = [self._encoder.run(part, options) for part in self._parts(rows)]
+        parts = self._parts([len(row.tokens.ids) for row in rows])
+        answers = [self._encoder.run([rows[place] for place in part], options) for part in parts]
+        places = np.argsort([place for part in parts for place in part])
         return {
-            name: np.concatenate([self._no_rows(name), *(part[name] for part in parts)])
+            name: np.concatenate([self._no_rows(name), *(x[name] for x in answers)])[places]
             for name in fetches or self.spec.outputs
         }
 
     def close(self) -> None:
         self._encoder.transformer.close()
 
-    def _parts(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
-        longest = max((len(row.tokens.ids) for row in rows), default=1)
-        step = max(1, self._most_tokens // longest)
-        return (rows[start : start + step] for start in range(0, len(rows), step))
+    def _parts(self, lengths: Sequence[int]) -> list[list[int]]:
+        """The rows of each pass. A batch that the queue has grouped usually needs only one."""
+        most = self._most_tokens
+        return cut_by_length(lengths, len(lengths), most, most * _MOST_PADDING)
 
     def _no_rows(self, name: str) -> Array:
         output = self.spec.outputs[name]
