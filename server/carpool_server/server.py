@@ -86,9 +86,9 @@ class Server:
             hooks=hooks,
             config_file=config_file,
         )
-        self.monitor = Monitor(self.registry, self.scheduler, self.gateway.unrouted)
-        self.status = Status(self.registry, self.scheduler, self.health, self.monitor)
         self._turned_away = TurnedAway(log_turned_away if settings.access_log else None)
+        self.monitor = Monitor(self.gateway, self.scheduler, self._turned_away)
+        self.status = Status(self.registry, self.scheduler, self.health, self.monitor)
         self.metrics = CollectorRegistry()
         self.metrics.register(self._turned_away)
         self.metrics.register(self.monitor.stalls)
@@ -181,6 +181,7 @@ class Server:
         self.ports = open_ports(self.settings, endpoints, hooks, self._listening)
         self.registry.on_change(self.ports.models_changed)
         self.registry.on_change(self._grpc_health.refresh)
+        self.status.grpc = self.grpc_address, self._listening.grpc_tls is not None
         self.ports.start()
         self.health.lane_stalled_seconds = self.ports.stalled_seconds
         self.access.start(on_revoked=self.ports.tokens_revoked)

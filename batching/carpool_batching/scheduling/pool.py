@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeAlias
 
 from carpool_batching.core.options import PoolOptions
-from carpool_batching.policy import Instances
+from carpool_batching.policy import Batch, Instances
 from carpool_batching.scheduling.schedulable import Schedulable
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class PoolUsage(NamedTuple):
     threads: int
     busy_threads: int
     busy_seconds: float
-    """Summed over threads since the pool was declared, so its rate is the utilisation."""
+    """Summed over threads and counted while they run, so its rate is the utilisation."""
 
 
 class Pool:
@@ -127,12 +127,23 @@ class Pool:
             self.sleeping.pop().put(None)
         return ending
 
+    def usage(self, now: float) -> PoolUsage:
+        unfinished = sum(now - batch.started for _, batch in self._running())
+        return PoolUsage(self.options.threads, self.busy_threads, self.busy_seconds + unfinished)
+
+    def _running(self) -> list[tuple[Instances, Batch]]:
+        return [
+            (instances, batch)
+            for instances in {user.instances for user in self.users}
+            for batch in instances.running
+            if batch.tasks[0].plan.pool == self.name
+        ]
+
     def _long_runs(self, now: float) -> Counter[Instances]:
         return Counter(
             instances
-            for instances in {user.instances for user in self.users}
-            for batch in instances.running
-            if now - batch.started >= LONG_RUN_SECONDS and batch.tasks[0].plan.pool == self.name
+            for instances, batch in self._running()
+            if now - batch.started >= LONG_RUN_SECONDS
         )
 
     def _with_room(self, users: list[Schedulable], now: float) -> list[Schedulable]:

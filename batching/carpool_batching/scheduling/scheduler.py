@@ -103,10 +103,7 @@ class Scheduler:
 
     def usage(self) -> dict[str, PoolUsage]:
         with self.lock:
-            return {
-                name: PoolUsage(pool.options.threads, pool.busy_threads, pool.busy_seconds)
-                for name, pool in self.pools.items()
-            }
+            return {name: pool.usage(self.clock()) for name, pool in self.pools.items()}
 
     def dead_threads(self) -> list[str]:
         """The names of threads that ended while their pool still needed them."""

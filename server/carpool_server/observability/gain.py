@@ -60,7 +60,7 @@ def gain(learned: Sequence[Curve], recent: Recent) -> Gain:
         return Gain("Run times are too uneven to measure a gain; other work may be taking the CPU.")
     compared = _compared(batch, smallest)
     if not rows_now:
-        why = "Requests come one at a time" if lone else "No requests are running"
+        why = "Requests come one at a time" if lone else "No run has ended lately"
         return Gain(f"{why}, so nothing is merged now. {compared}")
     if _in_use([smallest, batch], rows_now) is smallest:
         return Gain(f"Runs average {rows_now:.1f} rows, so little is gained now. {compared}")

@@ -6,11 +6,13 @@ from collections.abc import Container, Mapping
 from importlib.metadata import version as installed_version
 from typing import Any, TypeAlias
 
-from carpool_batching import QueuedSession, Scheduler, TensorSpec
+from carpool_batching import Code, QueuedSession, Scheduler, TensorSpec
 from carpool_server.common.text import bounded_text
+from carpool_server.observability.example_call import example_for_the_page
 from carpool_server.observability.gain import Curve, Gain, curves, gain
-from carpool_server.observability.monitor import Monitor
+from carpool_server.observability.monitor import Monitor, Vitals
 from carpool_server.observability.traffic import TICK_SECONDS, Recent
+from carpool_server.serving.failures import NO_MODEL, Failure
 from carpool_server.serving.health import Health
 from carpool_server.serving.registry import ModelEntry, Registry
 from carpool_server.serving.served import ServedSignature, ServedVersion
@@ -31,19 +33,29 @@ class Status:
         self._health = health
         self._monitor = monitor
         self._version = installed_version("carpool-serving")
+        self.grpc = "", False
+        """Its address once it listens, and whether that speaks TLS."""
 
     def document(self, detailed: Container[str] | None = None) -> str:
         """Every model in brief, and in detail those in `detailed`, or all if it is `None`."""
         now = time.monotonic()
+        seconds, old, new = self._monitor.vitals.span(now)
+        unserved = {
+            n: max(0, c - old.unserved.get(n, 0)) / seconds for n, c in new.unserved.items()
+        }
         # One model at a time, since the encoder keeps the GIL until it has finished.
         models = ", ".join(
-            json.dumps(self._model(entry, detailed is None or name in detailed, now))
+            json.dumps(
+                self._model(entry, detailed is None or name in detailed, now)
+                | {"unserved_per_second": unserved.get(name, 0.0)}
+            )
             for name, entry in sorted(self._registry.entries.items())
         )
-        return f'{{"server": {json.dumps(self._server(now))}, "models": [{models}]}}\n'
+        server = self._server(now, seconds, old, new)
+        return f'{{"server": {json.dumps(server)}, "models": [{models}]}}\n'
 
-    def _server(self, now: float) -> Json:
-        seconds, old, new = self._monitor.vitals.span(now)
+    def _server(self, now: float, seconds: float, old: Vitals, new: Vitals) -> Json:
+        port = self.grpc[0].rpartition(":")[2]
         throttled = None
         if new.throttled_seconds is not None:
             throttled = (new.throttled_seconds - (old.throttled_seconds or 0)) / seconds
@@ -52,6 +64,16 @@ class Status:
             "time": time.time(),
             "uptime_seconds": now - self._monitor.started,
             "not_ready": self._health.why_not_ready(),
+            "source_errors": [bounded_text(error) for error in self._registry.source_errors],
+            "grpc_port": int(port) if port.isdecimal() else None,
+            "grpc_tls": self.grpc[1],
+            "requests_per_second": (new.requests - old.requests) / seconds,
+            "failures_per_second": (new.failures - old.failures) / seconds,
+            "failures": _failures(self._monitor.failures.of(NO_MODEL)),
+            "turned_away": [
+                {"reason": reason, "count": count, "time": at}
+                for reason, (count, at) in self._monitor.turned_away.so_far().items()
+            ],
             "window_seconds": seconds,
             "history_step_seconds": TICK_SECONDS,
             "cpu_cores": (new.cpu_seconds - old.cpu_seconds) / seconds,
@@ -63,6 +85,7 @@ class Status:
                 {
                     "name": name,
                     "threads": usage.threads,
+                    "running": usage.busy_threads,
                     "busy_threads": (new.pool_seconds[name] - old.pool_seconds[name]) / seconds,
                 }
                 for name, usage in self._scheduler.usage().items()
@@ -76,11 +99,15 @@ class Status:
             versions.append({"version": number, "state": state, "error": error})
             if served := entry.versions.get(number):
                 versions[-1] |= self._served(served, in_detail, now)
+                if in_detail:
+                    is_only = len(entry.versions) == 1
+                    versions[-1]["example"] = example_for_the_page(served, is_only)
         return {
             "name": entry.name,
             "error": bounded_text(entry.error),
             "default_version": entry.default,
             "labels": dict(entry.labels),
+            "failures": _failures(self._monitor.failures.of(entry.name)),
             "versions": versions,
         }
 
@@ -92,9 +119,17 @@ class Status:
             **recent._asdict(),
             "history": list(traffic.history),
             "queued_rows": version.queued_rows(),
+            "longest_run_seconds": version.longest_run_seconds(),
             "signatures": [_signature(version, n, recent, in_detail) for n in version.signatures],
         }
         return brief | _details(version) if in_detail else brief
+
+
+def _failures(by_code: Mapping[Code, Failure]) -> list[Json]:
+    return [
+        {"status": code.name, "count": count, "time": at, "reason": reason, "version": version}
+        for code, (count, at, reason, version) in by_code.items()
+    ]
 
 
 def _details(version: ServedVersion) -> Json:

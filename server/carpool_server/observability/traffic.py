@@ -63,7 +63,8 @@ class Traffic:
 
     def tick(self, now: float) -> None:
         seconds, old, new = self._window.tick(now)
-        self.history.append(round((new.requests - old.requests) / seconds, 1))
+        if seconds >= TICK_SECONDS / 4:  # A version that has only just come has no rate yet.
+            self.history.append(round((new.requests - old.requests) / seconds, 1))
 
     def recent(self, now: float) -> Recent:
         seconds, old, new = self._window.span(now)

@@ -27,6 +27,7 @@ from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
 from carpool_batching.core.task import NodeCall, Outcome, Plan, Task, code_and_run
 from carpool_server.serving.columns import without_spare_ones
+from carpool_server.serving.failures import NO_MODEL, Failures
 from carpool_server.serving.following import Ended, Follower, Members, the_caller
 from carpool_server.serving.meters import RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
@@ -114,6 +115,7 @@ class Request(Task):
             meter.latency.observe_all([seconds] * self.count)
             meters.queue_seconds.observe_all([outcome.metadata.queue_seconds] * self.count)
         else:
+            gateway.failures.ended(version.name, version.number, outcome, self.count)
             for request_id in self.ids():
                 meter.failed(outcome.code, seconds)
                 _log_failure(header.api, request_id, outcome, version)
@@ -163,6 +165,7 @@ class Gateway:
         """Starts what has been submitted. The gRPC transport calls it after each burst."""
         self.draining = False
         self.unrouted = RequestMeters()
+        self.failures = Failures()
         self.bundles: set[Bundle] = set()
         """Those that have not been answered. Any thread adds and removes its own."""
         self.followers: list[Follower] = []
@@ -257,13 +260,15 @@ class Gateway:
     ) -> None:
         """Counts a request that a protocol turns away before `submit`, which counts its own."""
         served = None
-        if model in self.registry.entries:
+        if is_known := model in self.registry.entries:
             with contextlib.suppress(SessionError):
                 served = self.registry.resolve(model, version, label)
         (served.meter(api, signature) if served else self.unrouted[api]).failed(error.code)
         _log_failure(api, request_id, error, served)
+        number = served.number if served else None
+        self.failures.refused(model if is_known else NO_MODEL, number, error)
         if self.followers:
-            to = api, shown_id(model), served.number if served else None
+            to = api, shown_id(model), number
             self.tell(Ended(*to, error.code, monotonic(), 0.0), the_caller(request_id))
 
     def tell(self, ended: Ended, members: Members) -> None:

@@ -22,6 +22,8 @@ _LATENCY_BOUNDS = tuple(
 )
 ROWS_BOUNDS = tuple(float(2**power) for power in range(11))
 _TIDY_EVERY_ROWS = 256
+NODE_API = "Graph"
+"""Labels a pipeline's calls in the meters of the models that it calls."""
 
 
 class RequestMeter:

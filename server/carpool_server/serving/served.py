@@ -105,9 +105,12 @@ class ServedVersion:
     def queued_rows(self) -> int:
         return sum(queue.queued_rows() for queue in self._queues)
 
+    def longest_run_seconds(self) -> float:
+        return max((queue.longest_run_seconds() for queue in self._queues), default=0.0)
+
     def hand_over_if_stuck(self) -> None:
         """Lets the requests that wait behind a long run go to the version that replaces it."""
-        if any(queue.longest_run_seconds() > STUCK_SECONDS for queue in self._queues):
+        if self.longest_run_seconds() > STUCK_SECONDS:
             for queue in self._queues:
                 queue.hand_back()
 

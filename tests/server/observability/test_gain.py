@@ -29,7 +29,7 @@ def traffic(rows_per_run, requests_per_run=None):
         (PAYS, traffic(9), COMPARED.format("4.0", 8, 4), 4),
         (PAYS, traffic(200), AT_32, 8),
         ([(1, 2, 9), (8, 20, 9)], traffic(8), COMPARED.format("only 0.8", 8, 20), 0.8),
-        (PAYS, traffic(None), f"No requests are running, so nothing is merged now. {AT_32}", None),
+        (PAYS, traffic(None), f"No run has ended lately, so nothing is merged now. {AT_32}", None),
         (
             PAYS,
             traffic(32, 1),

@@ -2,7 +2,11 @@
 
 import re
 import shutil
+import socket
+import subprocess
+import sys
 
+import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -10,8 +14,10 @@ from carpool_server.serving import access
 from carpool_server.serving.registry import ModelEntry
 from carpool_server.serving.served import ServedVersion
 from support.kserve import python_model
+from support.models import half_plus_two
 from support.programs import needs
-from support.scripted import RAISE, refusal, request, scripted_server
+from support.scripted import HOLD, RAISE, refusal, request, scripted_server
+from support.servers import serving
 
 pytestmark = needs("chromium")
 
@@ -44,13 +50,14 @@ def visit(browser):
 
     def note(message):
         # It goes on polling as its server stops, and a 401 is how it learns to ask for a token.
-        if not re.search("ERR_CONNECTION|status of 401", message.text):
+        if not re.search("ERR_CONNECTION|status of 40[01]", message.text):
             complaints.append(message.text)
 
-    def visit(server):
+    def visit(server, place="", width=1280):
+        page.set_viewport_size({"width": width, "height": 800})
         root = f"http://{server.http_address}/"
         page.on("request", lambda sent: sent.url.startswith(root) or complaints.append(sent.url))
-        page.goto(root)
+        page.goto(root + place)
         return page
 
     page.on("console", note)
@@ -143,7 +150,7 @@ def test_500_models_can_be_filtered_sorted_and_opened(tmp_path, visit):
         page = visit(scripted.server)
         names = page.locator(".brief button")
         expect(names).to_have_count(500)
-        expect(names.first).to_have_text("zebra")
+        expect(page.locator("#notices")).to_have_text("With errors: zebra")
         expect(page.locator(".panels")).to_have_count(0)
         scripted.stub.Run(request(1, model="copy-497"))
         last = page.locator(".brief", has_text="copy-497")
@@ -158,3 +165,141 @@ def test_500_models_can_be_filtered_sorted_and_opened(tmp_path, visit):
         expect(names.first).to_be_focused()
         page.reload()
         expect(page.locator(".slowest")).to_contain_text("needle")
+        expect(page.locator("#count")).to_have_text("10 of 500 models")
+        expect(page.locator("th[aria-sort=descending]")).to_have_text("Server p99")
+        page.evaluate("location.hash = 'model=copy-400'")
+        expect(page.locator("tbody:has-text('copy-400') .tensors")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("hold", ["header", "text", "pause"])
+def test_held_figures_show_their_age_and_lost_contact_is_noticed(tmp_path, visit, hold):
+    with scripted_server(tmp_path) as scripted:
+        page = visit(scripted.server)
+        expect(page.locator(".tensors")).to_be_visible()
+        if hold == "header":
+            page.locator("header").dblclick(position={"x": 800, "y": 15})
+            refusal(scripted.stub.Run, request(1, model="other"))
+            expect(page.locator("#notices")).to_contain_text("NOT_FOUND")
+        elif hold == "text":
+            page.get_by_text("Garbage collection").dblclick(position={"x": 10, "y": 8})
+            expect(page.locator("#age")).to_have_text(
+                "Updated 1 s ago, held while text is selected"
+            )
+            assert page.evaluate("getSelection().toString()").strip() == "Garbage"
+        else:
+            page.get_by_label("Pause").check()
+            expect(page.locator("#age")).to_have_text(re.compile("Updated [1-9].* ago, paused"))
+    expect(page.get_by_role("status")).to_contain_text("No answer")
+
+
+def test_long_runs_count_while_they_run(tmp_path, visit):
+    with scripted_server(tmp_path, instances=2) as scripted:
+        calls = []
+        for _ in range(2):
+            calls.append(scripted.stub.Run.future(request(HOLD)))
+            scripted.script.wait_until_held()
+        page = visit(scripted.server)
+        expect(page.locator("#vitals")).to_contain_text(re.compile(r"[1-9]\d+%2 of 2 running"))
+        expect(page.locator(".brief")).to_contain_text("in a run for")
+
+
+def test_failures_of_every_kind_are_shown_with_their_reasons(tmp_path, visit):
+    python_model(tmp_path / "broken", "raise ValueError('no weights')")
+    (tokens := tmp_path / "tokens").write_text("open+sesame+0123=")
+    let_in = {"metadata": [("authorization", "Bearer open+sesame+0123=")]}
+    with scripted_server(tmp_path, tmp_path / "broken", auth={"tokens_file": tokens}) as scripted:
+        scripted.server.monitor.stop()  # So that nothing leaves the window.
+        for _ in range(3):
+            refusal(scripted.stub.Run, request([1, 2]), **let_in)
+            refusal(scripted.stub.Run, request(1, model="broken"), **let_in)
+        refusal(scripted.stub.Run, request(RAISE), **let_in)
+        page = visit(scripted.server)
+        page.get_by_label("needs a token").fill("open+sesame+0123=")
+        page.get_by_text("Show the status").click()
+        expect(page.locator("#notices")).to_contain_text("turned away for a missing or wrong token")
+        broken, m = (page.locator("#models > tbody").nth(place) for place in (0, 1))
+        expect(m).to_contain_text(re.compile(r"3 failed as INVALID_ARGUMENT.*float32\[\?]"))
+        expect(m).to_contain_text("1 failed as INTERNAL")
+        expect(m).not_to_contain_text("out of order")
+        expect(broken).to_contain_text("3 failed as UNAVAILABLE")
+        expect(broken.locator("[data-title='Failed/s']")).to_have_text(re.compile("[1-9]"))
+        m.get_by_text("Send").click()
+        expect(m.locator(".answer")).to_contain_text("outputs")
+
+
+def test_a_url_that_cannot_be_fetched_is_named(tmp_path, visit):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/far.onnx"
+        with scripted_server(tmp_path, url, cache_dir=tmp_path / "cache") as scripted:
+            page = visit(scripted.server)
+            expect(page.locator("#notices")).to_contain_text(url)
+            expect(page.get_by_role("status")).to_contain_text("has an error")
+
+
+@needs("curl")
+@pytest.mark.parametrize("size", [2, 500])
+def test_its_requests_can_be_pasted_and_tried(tmp_path, visit, size):
+    with serving(half_plus_two(tmp_path / "half.onnx", width=size)) as server:
+        page = visit(server)
+        expect(page.locator(".addresses")).to_contain_text(server.grpc_address)
+        curl, python = page.locator(".copyable code").all_inner_texts()
+        assert "2.5" in subprocess.check_output(curl, shell=True, text=True)
+        assert "2.5" in subprocess.check_output([sys.executable, "-c", python], text=True)
+        page.get_by_text("Send").click()
+        expect(page.locator(".answer")).to_contain_text("2.5")
+        (box := page.get_by_label("Request to try")).fill('{"inputs": {"w": 1}}')
+        with page.expect_response(re.compile("status.json")):
+            pass
+        expect(box).to_be_focused()
+        page.get_by_text("Send").click()
+        expect(page.locator(".try .bad")).to_contain_text("400")
+
+
+@pytest.fixture
+def assorted(tmp_path):
+    for name in ("Zebra/1", "apple/1", "model-19/1", "model-2/1", "model-2/2"):
+        (tmp_path / name).mkdir(parents=True)
+        half_plus_two(tmp_path / name / "model.onnx")
+    (tmp_path / "model-2" / "carpool.toml").write_text("versions.labels = { old = 1, new = 2 }")
+    with serving(tmp_path, poll_interval_s=0.02) as server:
+        yield server
+
+
+def test_sorting_is_natural_and_keeps_versions_and_focus(assorted, visit):
+    def call(model, version):
+        body = {"instances": [[1] * 4]}
+        httpx.post(
+            f"http://{assorted.http_address}/v1/models/{model}/versions/{version}:predict",
+            json=body,
+        )
+
+    assorted.monitor.stop()
+    page = visit(assorted)
+    names, in_order = (
+        page.locator(".brief button"),
+        ["apple", *["model-2"] * 2, "model-19", "Zebra"],
+    )
+    expect(names).to_have_text(in_order)
+    page.locator("[data-key=name]").click()
+    expect(names).to_have_text(in_order[::-1])
+    page.locator("[data-key=requests_per_second]").click()
+    names.nth(1).focus()
+    for _ in range(5):
+        call("model-2", 1)
+    call("Zebra", 1)
+    expect(names).to_have_text(["model-2", "model-2", "Zebra", "apple", "model-19"])
+    expect(names.first).to_be_focused()
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_an_old_copy_is_said_to_serve_and_all_fits_the_width(tmp_path, assorted, visit, width):
+    httpx.post(f"http://{assorted.http_address}/v1/models/apple:predict", json={"instances": [[1]]})
+    page = visit(assorted, "#model=apple", width)
+    (tmp_path / "apple/1/model.onnx").write_bytes(b"not a model")
+    apple = page.locator("#models > tbody").first
+    expect(apple.locator("pre")).to_contain_text("the old copy still serves")
+    expect(apple.locator(".brief .state")).to_have_text("old copy")
+    expect(apple.locator("[data-title=p99]").first).to_be_in_viewport(ratio=1)
+    edges = "[...document.querySelectorAll('body *')].map((e) => e.getBoundingClientRect().right)"
+    assert max(page.evaluate(edges)) <= width

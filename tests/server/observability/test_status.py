@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 import urllib.request
 
 import numpy as np
@@ -9,12 +10,14 @@ import pytest
 
 from carpool_batching import Code, RunReport
 from carpool_batching.core.result import CloseReason
+from carpool_client import Client
+from carpool_server.observability.callers import CallerCounts
 from carpool_server.observability.traffic import WINDOW_TICKS, Traffic
 from carpool_server.serving.histogram import Snapshot
 from carpool_server.serving.meters import VersionMeters
 from support.kserve import python_model, rest
 from support.models import half_plus_two
-from support.scripted import RAISE, refusal, request, scripted_server
+from support.scripted import RAISE, eventually, refusal, request, scripted_server
 from support.servers import http_get, serving
 
 
@@ -50,6 +53,40 @@ def test_a_model_under_traffic(tmp_path):
     ]
     [curve] = signature["cost_curves"]
     assert [point["rows"] for point in curve["points"] if point["runs"]] == [1, 4]
+
+
+def test_the_total_counts_callers_once_and_through_a_swap(tmp_path):
+    for name in ("half/1", "pair"):
+        (tmp_path / name).mkdir(parents=True)
+    half_plus_two(tmp_path / "half/1/model.onnx", width=1)
+    (tmp_path / "pair/carpool.toml").write_text(
+        '[graph]\narguments = ["x"]\nnodes.a = { model = "half", inputs.x = "x" }\n'
+        'nodes.b = { model = "half", inputs.x = "a.y" }\nresults.y = "b.y"'
+    )
+    with serving(tmp_path, poll_interval_s=0.02) as server, Client(server.grpc_address) as client:
+        server.monitor.stop()  # So that nothing leaves the window.
+        for model in ["pair", "half"] * 5:
+            client.run(model, {"x": [[1]]})
+        server.monitor.tick(time.monotonic() + 2)
+        chart = status(server)[1]["half"]["versions"][0]["history"]
+        (tmp_path / "half/2").mkdir()
+        half_plus_two(tmp_path / "half/2/model.onnx", width=1)
+        eventually(lambda: list(server.registry.entry("half").versions) == [2])
+        client.run("half", {"x": [[1]]})
+        totals, models = status(server)
+    assert totals["requests_per_second"] * totals["window_seconds"] == pytest.approx(11)
+    assert models["half"]["versions"][0]["history"] == chart
+    assert chart[-1] > 0
+
+
+def test_a_replaced_version_stays_in_the_total_after_it_is_let_go():
+    meters, callers = VersionMeters().requests, CallerCounts()
+    callers.note_served([meters], 0)
+    callers.note_served([], 1)
+    meters["Run"].latency.observe(1)
+    meters["Run"].failed(Code.INTERNAL)
+    callers.note_served([], 1000)
+    assert callers.read() == (2, 1)
 
 
 @pytest.fixture(scope="module")
@@ -114,9 +151,8 @@ def test_the_page_names_nothing_outside_and_may_load_nothing(mixed):
     assert unhashed == {"'none'", "'self'", "'script'", "data:"}
 
 
-@pytest.mark.parametrize("path", ["/", "/status.json"])
-def test_both_are_read_only(mixed, path):
-    assert rest(mixed, path, b"{}").status == 405
+def test_it_is_read_only(mixed):
+    assert rest(mixed, "/status.json", b"{}").status == 405
 
 
 def test_rates_and_percentiles_are_of_the_window_alone():

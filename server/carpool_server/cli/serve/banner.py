@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from carpool_server.cli.common.summary import faults, heading, served_versions, signature_lines
 from carpool_server.cli.common.terminal import counted, indented, plain, table
-from carpool_server.cli.serve.example_call import example_call
+from carpool_server.observability.example_call import example_call
 from carpool_server.server import Server
 from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.choice import transport_name

@@ -27,14 +27,12 @@ from carpool_batching.graph import (
 )
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError
 from carpool_server.models.loading.class_names import with_fitting_names
-from carpool_server.serving.meters import VersionMeters
+from carpool_server.serving.meters import NODE_API, VersionMeters
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import GraphSettings, ModelSettings, NodeSettings
 
 GRAPH_BACKEND = "graph"
-# Labels a pipeline's calls in the metrics of the models that it calls.
-_API = "Graph"
 
 
 class WaitingForModels(LoadError):
@@ -229,7 +227,7 @@ def _callee(registry: Registry, node: NodeSettings, version: ServedVersion) -> C
 
 
 def _count(version: ServedVersion, signature: str, outcome: Outcome, seconds: float) -> None:
-    meter = version.meter(_API, signature)
+    meter = version.meter(NODE_API, signature)
     if isinstance(outcome, Result):
         meter.latency.observe(seconds)
         version.meters.queue_seconds.observe(outcome.metadata.queue_seconds)

@@ -6,8 +6,11 @@ from importlib.resources import files
 from string import Template
 from typing import NamedTuple
 
-# In order: each uses those before it.
-_SCRIPTS = ("elements.js", "charts.js", "details.js", "token.js", "main.js")
+# In order: as each loads, it uses only those before it.
+_SCRIPTS = (
+    *("elements.js", "charts.js", "details.js", "token.js", "call.js"),
+    *("view.js", "server.js", "table.js", "main.js"),
+)
 
 
 class Page(NamedTuple):

@@ -3,7 +3,7 @@
 const CHART = { width: 320, height: 112, left: 42, right: 312, top: 8, bottom: 94 };
 
 const figure = (width, height, label, ...marks) =>
-  svg("svg", { width, height, role: "img", "aria-label": label }, ...marks);
+  svg("svg", { width, height, viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label }, ...marks);
 
 const label = (x, y, anchor, text) => svg("text", { x, y, "text-anchor": anchor }, text);
 

@@ -1,6 +1,7 @@
 // What a served version shows when it is opened.
 
 const SLOWEST_SHOWN = 5;
+const SLOW_FIGURES = ["Batch", "Queue", "Compute", "Other", "Total"];
 
 const heading = (title, aside) => html("h2", {}, title, aside && quiet(aside));
 const remark = (...text) => html("p", { class: "quiet" }, ...text);
@@ -34,6 +35,7 @@ function signaturesPanel(version, several) {
     version.backend,
     `${counted(version.instances, "instance")}${version.isolated ? " in worker processes" : ""}`,
     version.worker_restarts && counted(version.worker_restarts, "restart"),
+    version.sequence_state_bytes && `${counted(version.sequence_state_bytes, "byte")} of sequences' state`,
   ];
   return html("section", {},
     version.signatures.flatMap(({ name, inputs, outputs }) => [
@@ -109,6 +111,7 @@ function slowRow(request, now, longest) {
     html("td", { class: status === "OK" ? "word" : "word bad" }, status),
     html("td", { class: "word" },
       words(request.close_reason ?? NOTHING), reruns && `, ${counted(reruns, "re-run")}`),
-    [amount(request.batch_size), ...times].map((text) => html("td", { class: "number" }, text)),
+    [amount(request.batch_size), ...times].map((text, i) =>
+      html("td", { class: "number", "data-title": SLOW_FIGURES[i] }, text)),
     html("td", {}, stagesBar(request, longest)));
 }

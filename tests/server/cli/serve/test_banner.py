@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from carpool_server.cli.serve.banner import banner
-from carpool_server.cli.serve.example_call import example_call
+from carpool_server.observability.example_call import example_call
 from support.command_line import carpool, mistake, python_model
 from support.models import half_plus_two, identity
 from support.servers import serving

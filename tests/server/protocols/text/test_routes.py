@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import InferenceClient
 
 from carpool_server.backends.text.sentences import SENTENCES
-from carpool_server.cli.serve.example_call import example_call
+from carpool_server.observability.example_call import example_call
 from support import text
 from support.servers import metric, serving
 from support.text import embedding, post, repository, unit
