@@ -22,7 +22,7 @@ from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 from carpool_client import AsyncClient, CarpoolError, Client
 from carpool_server.observability.logs import ACCESS_LOG, BoundedHandler, JsonFormatter
-from carpool_server.observability.tracing import exporting
+from carpool_server.observability.tracing import sender
 from carpool_server.observability.tracing.sampling import Sampler
 from carpool_server.protocols.tf_serving import messages as tf
 from support.scripted import BLAME, eventually, refusal, request, scripted_server
@@ -74,7 +74,7 @@ def spans(monkeypatch):
             self.send_response(200)
             self.end_headers()
 
-    monkeypatch.setattr(exporting, "_LAST_EXPORT_SECONDS", 60)
+    monkeypatch.setattr(sender, "_LAST_EXPORT_SECONDS", 60)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -196,7 +196,7 @@ def test_it_exports_over_grpc_under_the_name_that_it_is_given(tmp_path, monkeypa
     otlp_grpc.add_TraceServiceServicer_to_server(spans, collector)
     port = collector.add_insecure_port("127.0.0.1:0")
     collector.start()
-    monkeypatch.setattr(exporting, "_LAST_EXPORT_SECONDS", 60)
+    monkeypatch.setattr(sender, "_LAST_EXPORT_SECONDS", 60)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
     monkeypatch.setenv("OTEL_SERVICE_NAME", "ranking")
@@ -234,22 +234,27 @@ def test_nothing_is_sent_unless_it_is_asked_for(
 
 
 def test_a_collector_that_never_answers_holds_up_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "MOST_WAITING_REQUESTS", 5)
-    monkeypatch.setattr(exporting, "_FLUSH_EVERY_SPANS", 1)
-    monkeypatch.setattr(exporting, "_LAST_EXPORT_SECONDS", 0.01)
+    monkeypatch.setattr(sender, "MOST_WAITING_REQUESTS", 300)
+    monkeypatch.setattr(sender, "_LAST_EXPORT_SECONDS", 0.01)
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        mute.settimeout(60)
-        monkeypatch.setenv(
-            "OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{mute.getsockname()[1]}"
-        )
-        with scripted_server(tmp_path) as scripted:
-            scripted.stub.Run(request(1))
-            with mute.accept()[0] as held:
-                for _ in range(20):
-                    scripted.stub.Run(request(1))
-                assert scripted.metric("traces_dropped_total") == 15
-                scripted.server._tracing._waiting.clear()  # Or it would retry after the test.
-                held.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        address = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", address)
+        with scripted_server(tmp_path) as scripted, Client(scripted.address) as client:
+            assert len(list(client.map("m", [{"x": [1]}] * 3000))) == 3000
+            assert 0 < scripted.metric("traces_dropped_total") <= 2700
+    assert scripted.server._tracing._process.returncode is not None
+
+
+def test_an_exporter_that_dies_is_started_again(tmp_path, spans, monkeypatch, caplog):
+    monkeypatch.setattr(sender, "_RESTART_SECONDS", 0)
+    with scripted_server(tmp_path) as scripted:
+        tracing = scripted.server._tracing
+        eventually(lambda: tracing._process)
+        (first := tracing._process).kill()
+        eventually(lambda: tracing._process is not first)
+        scripted.stub.Run(request(1), metadata=list(parent(1).items()))
+    assert spans.request(1).name == "Run m"
+    assert "will be started again" in caplog.text
 
 
 @pytest.mark.parametrize("size", [1, 7, 64])

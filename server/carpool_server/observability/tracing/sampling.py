@@ -8,13 +8,22 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
+
+from carpool_server.serving.following import Ended
 
 TRACE_PARENT_FORM = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-"
     r"(?P<flags>[0-9a-f]{2})(-.*)?"
 )
 _RATIOS = {"always_on": "1", "always_off": "0", "traceidratio": None}
+
+
+class Sampled(NamedTuple):
+    ended: Ended
+    request_id: str
+    parent: str
+    state: str
 
 
 class Sampler:

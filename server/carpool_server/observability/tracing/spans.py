@@ -1,7 +1,6 @@
-"""Makes the spans of a request that has ended, from its timings. One thread uses it."""
+"""Makes the spans of a request that has ended, from its timings."""
 
 import time
-from typing import NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.trace import (
@@ -16,20 +15,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from carpool_batching import Code, RunMetadata
 from carpool_batching.core.task import NodeCall
+from carpool_server.observability.tracing.sampling import Sampled
 from carpool_server.serving.following import TRACE_PARENT, TRACE_STATE, Ended
-from carpool_server.serving.request_ids import RequestId, shown_id
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 _MOST_BATCHES_KEPT = 1024
 # A run is known by its length, which the clock gives to the nanosecond, and by about when it began.
 _SAME_START_SECONDS = 0.02
-
-
-class Sampled(NamedTuple):
-    ended: Ended
-    request_id: RequestId
-    parent: str
-    state: str
 
 
 class Spans:
@@ -46,7 +38,7 @@ class Spans:
         if ended.version is not None:
             attributes["carpool.version"] = ended.version
         if request.request_id:
-            attributes["carpool.request_id"] = shown_id(request.request_id)
+            attributes["carpool.request_id"] = request.request_id
         if request.parent:
             carrier = {TRACE_PARENT: request.parent, TRACE_STATE: request.state}
             caller = _PROPAGATOR.extract(carrier, caller)

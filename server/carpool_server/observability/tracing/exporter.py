@@ -1,0 +1,48 @@
+"""The program that makes spans and exports them with the SDK. Its input is pickled `Sampled` lists.
+
+The SDK spends many times a small request's cost on its spans. In a process of its own that takes
+none of the server's GIL, and at a low priority it gives way to requests where cores are short.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+from importlib import import_module
+
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from carpool_server.observability.tracing.sender import READY
+from carpool_server.observability.tracing.spans import Spans
+
+# Less than the SDK's own batch, so that its queue, which drops single spans, never overflows.
+_FLUSH_EVERY_SPANS = 400
+_NICENESS = 15
+
+
+def main(exporter_module: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its input, after the last request.
+    named = Resource.create({SERVICE_NAME: "carpool"}).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(ALWAYS_ON, named, shutdown_on_exit=False)
+    exporter = import_module(exporter_module).OTLPSpanExporter()
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    spans = Spans(provider.get_tracer("carpool"))
+    print(READY, flush=True)
+    os.nice(_NICENESS)
+    with contextlib.suppress(EOFError):
+        while True:
+            for request in pickle.load(sys.stdin.buffer):
+                spans.add(request)
+                if spans.made >= _FLUSH_EVERY_SPANS:
+                    spans.made = 0
+                    provider.force_flush()  # It waits for the collector, and so does the input.
+    provider.shutdown()
+    os._exit(0)  # The server is waiting, and the interpreter is slow to take itself apart.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
