@@ -73,6 +73,29 @@ groups:
           summary: Requests for {{ $labels.model }} wait {{ $value | humanizeDuration }} at p99.
           description: Add replicas, or raise the model's instances if its pool has idle threads.
 
+      - alert: CarpoolVersionWithdrawn
+        expr: max by (namespace, job, model, version) (carpool_version_withdrawn) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Version {{ $labels.version }} of {{ $labels.model }} has lost its share of the traffic.
+          description: It failed more often than the others. The log and the status page have the counts.
+
+      - alert: CarpoolOverMemoryBudget
+        expr: carpool_memory_used_bytes > (carpool_memory_budget_bytes > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} holds more than its memory_budget."
+          description: The models that are busy, or that may not be unloaded, do not fit.
+
+      - alert: CarpoolModelsChurning
+        expr: sum by (namespace, job, instance) (rate(carpool_sleeps_total[5m])) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps unloading models that are then called again."
+          description: Raise memory_budget or idle_unload_s, or divide the models among servers.
+
       - alert: CarpoolStalled
         expr: >-
           min_over_time(carpool_queued_rows[2m]) > 0

@@ -179,7 +179,7 @@ class Server:
             turned_away=self._turned_away.count,
         )
         self.ports = open_ports(self.settings, endpoints, hooks, self._listening)
-        self.registry.on_change(self.ports.models_changed)
+        self.registry.on_new_specs(self.ports.models_changed)
         self.registry.on_change(self._grpc_health.refresh)
         self.status.grpc = self.grpc_address, self._listening.grpc_tls is not None
         self.ports.start()

@@ -157,3 +157,47 @@ tests:
             exp_annotations:
               summary: full is held back by its CPU limit.
               description: Raise the limit, or lower the threads of its pools.
+
+  - name: more models than fit
+    interval: 1m
+    input_series:
+      - {series: 'carpool_memory_used_bytes{instance="over"}', values: 101x30}
+      - {series: 'carpool_memory_used_bytes{instance="within"}', values: 99x30}
+      - {series: 'carpool_memory_used_bytes{instance="none"}', values: 101x30}
+      - {series: 'carpool_memory_budget_bytes{instance="over"}', values: 100x30}
+      - {series: 'carpool_memory_budget_bytes{instance="within"}', values: 100x30}
+      - {series: 'carpool_memory_budget_bytes{instance="none"}', values: 0x30}
+      - {series: 'carpool_sleeps_total{instance="over", model="m"}', values: 0+13x30}
+      - {series: 'carpool_sleeps_total{instance="within", model="m"}', values: 0+11x30}
+    alert_rule_test:
+      - {alertname: CarpoolOverMemoryBudget, eval_time: 9m}
+      - alertname: CarpoolOverMemoryBudget
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: over}
+            exp_annotations:
+              summary: over holds more than its memory_budget.
+              description: The models that are busy, or that may not be unloaded, do not fit.
+      - {alertname: CarpoolModelsChurning, eval_time: 14m}
+      - alertname: CarpoolModelsChurning
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: over}
+            exp_annotations:
+              summary: over keeps unloading models that are then called again.
+              description: Raise memory_budget or idle_unload_s, or divide the models among servers.
+
+  - name: rollouts
+    interval: 1m
+    input_series:
+      - {series: 'carpool_version_withdrawn{model="m", version="1"}', values: 0x10}
+      - {series: 'carpool_version_withdrawn{model="m", version="2", reason="fails_more_often"}', values: _ _ 1x8}
+    alert_rule_test:
+      - {alertname: CarpoolVersionWithdrawn, eval_time: 1m}
+      - alertname: CarpoolVersionWithdrawn
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, version: "2"}
+            exp_annotations:
+              summary: Version 2 of m has lost its share of the traffic.
+              description: It failed more often than the others. The log and the status page have the counts.

@@ -164,6 +164,8 @@ class _VersionStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_VersionS
     VERSION_STATE_UNLOADING: _VersionState.ValueType  # 3
     VERSION_STATE_UNLOADED: _VersionState.ValueType  # 4
     VERSION_STATE_FAILED: _VersionState.ValueType  # 5
+    VERSION_STATE_SLEEPING: _VersionState.ValueType  # 6
+    """It is not in memory. It takes requests, which wait while it loads."""
 
 class VersionState(_VersionState, metaclass=_VersionStateEnumTypeWrapper): ...
 
@@ -173,6 +175,8 @@ VERSION_STATE_READY: VersionState.ValueType  # 2
 VERSION_STATE_UNLOADING: VersionState.ValueType  # 3
 VERSION_STATE_UNLOADED: VersionState.ValueType  # 4
 VERSION_STATE_FAILED: VersionState.ValueType  # 5
+VERSION_STATE_SLEEPING: VersionState.ValueType  # 6
+"""It is not in memory. It takes requests, which wait while it loads."""
 Global___VersionState: _TypeAlias = VersionState  # noqa: Y015
 
 @_typing.final

@@ -18,7 +18,7 @@ from carpool_server.models.discovery.references import TritonReader
 from carpool_server.models.lifecycle.supervisor import TICK_SECONDS, Supervisor
 from carpool_server.models.loading.attempts import LoadHooks, attempt_load
 from carpool_server.models.sources import Source, with_configured
-from carpool_server.serving.registry import Registry
+from carpool_server.serving.registry import Registry, State
 from carpool_server.settings import ConfiguredModel, ServerSettings
 
 __all__ = ["LoadHooks", "ModelManager"]
@@ -47,7 +47,9 @@ class ModelManager:
         configured = with_configured([], settings)
         self._sources = [source for source in sources if source not in configured]
         self._settings = settings
+        self._keeps_all = False
         self._registry = registry
+        registry.memory_budget = settings.memory_budget
         # Guards the catalog. It is taken before the supervisor's lock, never after.
         self._polling = threading.RLock()
         self._catalog = Catalog(settings, flags, config_file, triton, self._after_refresh)
@@ -98,6 +100,19 @@ class ModelManager:
         """Returns once the model has answered its requests. Only `load` brings it back."""
         self._supervisor.unload(name)
 
+    def unload_idle_versions(self, now: float) -> None:
+        """Those past their `idle_unload_s`, and any that `memory_budget` has no room for."""
+        if not self._keeps_all:
+            self._supervisor.unload_idle_versions(now)
+
+    def keep_all_loaded(self) -> None:
+        """Returns once the models that load on demand have, too."""
+        self._keeps_all = True
+        for name, entry in self._registry.entries.items():
+            if entry.unopened or State.SLEEPING in (s.state for s in entry.statuses.values()):
+                self._supervisor.load(name)
+        self.settle()
+
     def reconfigure(self, sources: Sequence[Source], models: Mapping[str, ConfiguredModel]) -> None:
         """Replaces the sources and the by-name settings, and returns when loading has settled.
 
@@ -128,6 +143,7 @@ class ModelManager:
                     next_poll = self._timed_poll(interval)
                 self._supervisor.give_up_on_hung_loads()
                 self._supervisor.relieve_stuck_versions()
+                self.unload_idle_versions(time.monotonic())
             except Exception:
                 logger.exception("Looking for changed models raised an unexpected error")
 

@@ -38,7 +38,13 @@ def select_versions(
     previous = previous or Selection()
     usable = frozenset(version for version in on_disk if version in loaded or version not in broken)
     chosen = _choose(policy, usable - policy.held_back if on_disk - policy.held_back else usable)
-    labelled = frozenset(v for v in policy.labels.values() if v in usable or v in loaded)
+    weights = policy.weights
+    # Of equal weights the older version is the proven one.
+    heaviest = max(weights, key=lambda version: (weights[version], -version), default=None)
+    if heaviest is not None and heaviest in usable:
+        chosen = (chosen if policy.has_policy else frozenset()) | {heaviest}
+    named = {*policy.labels.values(), *weights}
+    labelled = frozenset(v for v in named if v in usable or v in loaded)
     labels = _route_labels(policy, loaded, previous)
     ready = chosen.intersection(loaded)
 
@@ -51,12 +57,38 @@ def select_versions(
     )
     stand_ins = outgoing[: max(len(chosen - ready), 0 if ready else 1)]
     serving = ready.union(stand_ins)
+    default = max(serving, default=None)
+    if heaviest in serving:
+        default = heaviest
+    elif weights and previous.default in serving:
+        default = previous.default
     return Selection(
         wanted=chosen | labelled,
         unload=frozenset(loaded).difference(serving, labelled, labels.values()),
-        default=max(serving, default=None),
+        default=default,
         labels=labels,
     )
+
+
+def share_traffic(
+    policy: VersionSettings, routes: Selection, fit: Set[int], on_trial: Set[int] = frozenset()
+) -> dict[int, float]:
+    """Each version's share of the requests that name none, if the policy has `traffic`.
+
+    `fit` versions are loaded and not withdrawn. The weight of any other goes to the default. One
+    that is `on_trial` gets its weight although its label has yet to move to it.
+    """
+    shares: dict[int, float] = {}
+    if routes.default is None:
+        return shares
+    total = sum(policy.traffic.values())
+    for key, weight in policy.traffic.items():
+        asked = policy.version_for(key)
+        number = asked if asked in on_trial else routes.labels.get(key, asked)
+        taker = number if number is not None and number in fit else routes.default
+        if weight:
+            shares[taker] = shares.get(taker, 0) + weight / total
+    return shares
 
 
 def _choose(policy: VersionSettings, usable: frozenset[int]) -> frozenset[int]:

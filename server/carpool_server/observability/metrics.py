@@ -3,11 +3,8 @@
 Labels hold only the names of loaded models and our own words, never a caller's text.
 """
 
-import contextlib
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -16,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from carpool_batching import Scheduler
 from carpool_batching.safety import CheckedSession
+from carpool_server.serving.footprint import footprint, resident_bytes
 from carpool_server.serving.histogram import Snapshot
 from carpool_server.serving.meters import LATENCY_SPLITS, RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
@@ -35,6 +33,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
     "failed_runs": ("Model runs that failed.", lambda v: v.meters.failed_runs),
     "reruns": ("Runs of part of a failed batch, to find the fault.", lambda v: v.meters.reruns),
     "worker_restarts": ("Worker processes that were replaced.", lambda v: v.restarts()),
+    "sleeps": ("Times that it was unloaded until its next request.", lambda v: v.meters.sleeps),
     "spot_checks": (
         "Members of merged batches that were run again alone.",
         lambda v: sum(session.spot_checks for session in _checked(v)),
@@ -62,6 +61,13 @@ class ServerCollector(Collector):
         yield from _gauges(versions)
         yield from self._pools()
         yield self._states()
+        yield from self._rollouts()
+        yield GaugeMetricFamily(
+            "carpool_memory_used_bytes", "Resident, with worker processes.", footprint(versions)
+        )
+        yield GaugeMetricFamily(
+            "carpool_memory_budget_bytes", "0 if there is none.", self._registry.memory_budget or 0
+        )
 
     def _requests(self, versions: Sequence[ServedVersion]) -> Iterator[Metric]:
         meters: list[tuple[list[str], list[str], RequestMeter]] = [
@@ -109,6 +115,26 @@ class ServerCollector(Collector):
             busy.add_metric([name], usage.busy_threads)
             seconds.add_metric([name], usage.busy_seconds)
         yield from (threads, busy, seconds)
+
+    def _rollouts(self) -> Iterator[Metric]:
+        shares = GaugeMetricFamily(
+            "carpool_traffic_share",
+            "A version's share of the requests that name none.",
+            labels=_VERSION,
+        )
+        withdrawn = GaugeMetricFamily(
+            "carpool_version_withdrawn",
+            "1 if a version has lost its share, for failing more often than the others.",
+            labels=[*_VERSION, "reason"],
+        )
+        for entry in self._registry.entries.values():
+            for number, version in entry.versions.items():
+                share = entry.shares.get(number, 0) if entry.shares else number == entry.default
+                shares.add_metric(_labels(version), share)
+                is_withdrawn = number in entry.withdrawn
+                reason = "fails_more_often" if is_withdrawn else ""
+                withdrawn.add_metric([*_labels(version), reason], is_withdrawn)
+        yield from (shares, withdrawn)
 
     def _states(self) -> Metric:
         states = GaugeMetricFamily(
@@ -162,15 +188,9 @@ def _gauges(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
     )
     for version in versions:
         queued.add_metric(_labels(version), version.queued_rows())
-        if resident := sum(map(_resident_bytes, version.worker_pids())):
+        if resident := sum(map(resident_bytes, version.worker_pids())):
             memory.add_metric(_labels(version), resident)
     yield from (queued, memory)
-
-
-def _resident_bytes(pid: int) -> int:
-    with contextlib.suppress(OSError):  # It has just ended, or this is not Linux.
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
-    return 0
 
 
 def _checked(version: ServedVersion) -> list[CheckedSession]:

@@ -13,6 +13,7 @@ from carpool_server.observability.gain import Curve, Gain, curves, gain
 from carpool_server.observability.monitor import Monitor, Vitals
 from carpool_server.observability.traffic import TICK_SECONDS, Recent
 from carpool_server.serving.failures import NO_MODEL, Failure
+from carpool_server.serving.footprint import footprint
 from carpool_server.serving.health import Health
 from carpool_server.serving.registry import ModelEntry, Registry
 from carpool_server.serving.served import ServedSignature, ServedVersion
@@ -81,6 +82,8 @@ class Status:
             "gc_share": (new.gc_seconds - old.gc_seconds) / seconds,
             "throttled_share": throttled,
             "unrouted_per_second": (new.unrouted_requests - old.unrouted_requests) / seconds,
+            "memory_used_bytes": footprint(self._registry.served_versions()),
+            "memory_budget_bytes": self._registry.memory_budget,
             "pools": [
                 {
                     "name": name,
@@ -97,6 +100,9 @@ class Status:
         for number, status in sorted(entry.statuses_now().items(), reverse=True):
             state, error = status.state.name.lower(), bounded_text(status.error)
             versions.append({"version": number, "state": state, "error": error})
+            if entry.shares:
+                versions[-1]["traffic_share"] = entry.shares.get(number, 0.0)
+                versions[-1]["withdrawn"] = entry.withdrawn.get(number, "")
             if served := entry.versions.get(number):
                 versions[-1] |= self._served(served, in_detail, now)
                 if in_detail:
@@ -118,6 +124,7 @@ class Status:
             "backend": version.backend,
             **recent._asdict(),
             "history": list(traffic.history),
+            "sleeps": version.meters.sleeps,
             "queued_rows": version.queued_rows(),
             "longest_run_seconds": version.longest_run_seconds(),
             "signatures": [_signature(version, n, recent, in_detail) for n in version.signatures],

@@ -67,7 +67,7 @@ def submit_bundle(
     try:
         if gateway.draining:
             raise SessionError(Code.UNAVAILABLE, "the server is shutting down")
-        route = gateway.route(header)
+        *others, (route, _) = gateway.deal(header, len(callers))
     except SessionError as error:
         to = header.model, header.version, header.label, header.signature
         headers = cache(callers.headers)
@@ -80,6 +80,11 @@ def submit_bundle(
     requests.route, requests.started = route, monotonic()
     requests.callers, requests.on_answers = callers, on_answers
     gateway.bundles.add(requests)
+    for other, members in others:
+        part = requests.cut(members)
+        part.route = other
+        part.replan(other.plan)
+        part.enqueue()
     route.session.enqueue_bundle(requests)
 
 

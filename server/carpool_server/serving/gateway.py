@@ -30,10 +30,13 @@ from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.failures import NO_MODEL, Failures
 from carpool_server.serving.following import Ended, Follower, Members, the_caller
 from carpool_server.serving.meters import RequestMeter, RequestMeters
-from carpool_server.serving.registry import Registry
+from carpool_server.serving.registry import Registry, Share, Unopened
 from carpool_server.serving.request_ids import RequestId, shown_id
+from carpool_server.serving.rollout import Dealer
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.sleeping import SleepingVersion, WaitingSession
 from carpool_server.serving.slowest import KEPT_PER_MINUTE, SlowRequest
+from carpool_server.serving.tryout import Tryout
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +72,8 @@ class Route(NamedTuple):
     meter: RequestMeter
     header: Header
     gateway: "Gateway"
+    share: Share | None = None
+    """Set if it is one of several routes that the header's requests are shared among."""
 
 
 # Called once, on any thread, with the outcome and the version that gave it. It must not block.
@@ -109,7 +114,7 @@ class Request(Task):
 
     def count_outcome(self, outcome: Outcome) -> float:
         """Once for each of its callers. Returns the seconds that it took."""
-        version, _, _, meter, header, gateway = self.route
+        version, _, _, meter, header, gateway, share = self.route
         meters, seconds = version.meters, monotonic() - self.started
         if isinstance(outcome, Result):
             meter.latency.observe_all([seconds] * self.count)
@@ -119,6 +124,10 @@ class Request(Task):
             for request_id in self.ids():
                 meter.failed(outcome.code, seconds)
                 _log_failure(header.api, request_id, outcome, version)
+        if share:
+            is_late = isinstance(outcome, SessionError) and outcome.code is Code.DEADLINE_EXCEEDED
+            allowed = self.deadline - self.started if is_late else seconds
+            share.rollout.count(share.number, outcome, allowed, self.count)
         if seconds > meters.slowest.bar:
             for request_id in self.ids()[:KEPT_PER_MINUTE]:
                 meters.slowest.add(self._as_slow(request_id, outcome, seconds))
@@ -161,6 +170,7 @@ class Request(Task):
 class Gateway:
     def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
         self.registry = registry
+        self._scheduler = scheduler
         self.wake = scheduler.wake
         """Starts what has been submitted. The gRPC transport calls it after each burst."""
         self.draining = False
@@ -171,6 +181,7 @@ class Gateway:
         self.followers: list[Follower] = []
         """Added before the first request."""
         self._routes: dict[Header, Route] = {}
+        self._dealers: dict[Header, Dealer[Route]] = {}
         registry.on_change(self._forget_routes)
 
     def submit(
@@ -186,6 +197,7 @@ class Gateway:
         `buffers` must have the lengths that the header's layout gives. `request_id` is the
         caller's name for the request, for the log and the record of the slowest.
         """
+        route = None
         try:
             if self.draining:
                 raise SessionError(Code.UNAVAILABLE, "the server is shutting down")
@@ -206,6 +218,9 @@ class Gateway:
                         raise
         except SessionError as error:
             api, model, _, version, label, *_ = header
+            if route and (share := route.share):
+                version = route.version.number
+                share.rollout.count(share.number, error, deadline - monotonic())
             to = (model, version, label, header.signature)
             self.count_refusal(api, error, *to, request_id=request_id)
             raise
@@ -278,12 +293,51 @@ class Gateway:
     def route(self, header: Header) -> Route:
         return self._routes.get(header) or self._route(header)
 
+    def deal(self, header: Header, count: int) -> list[tuple[Route, int]]:
+        """The routes for this many requests, and how many take each."""
+        found = self._routes.get(header) or self._dealers.get(header) or self._look_up(header)
+        return found.deal(count) if isinstance(found, Dealer) else [(found, count)]
+
     def _route(self, header: Header) -> Route:
+        return self.deal(header, 1)[0][0]
+
+    def _look_up(self, header: Header) -> Route | Dealer[Route]:
         # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
-        routes = self._routes
-        version = self.registry.resolve(header.model, header.version, header.label)
+        routes, dealers, registry = self._routes, self._dealers, self.registry
+        if header.targets:  # Only the model can tell whether they are real, or any size at all.
+            routes, dealers = {}, {}
+        if len(routes) + len(dealers) >= _MAX_ROUTES:
+            routes.clear()
+            dealers.clear()
+        # A version that cannot take requests like this one leaves them to the others.
+        weighted = []
+        for share in registry.shares(header.model, header.version, header.label):
+            with contextlib.suppress(SessionError):
+                route = self._route_to(share.served, share.tryout, header)._replace(share=share)
+                weighted.append((route, share.rollout.shares[share.number]))
+        if weighted:
+            dealers[header] = dealer = Dealer(weighted)
+            return dealer
+        try:
+            version = registry.resolve(header.model, header.version, header.label)
+        except Unopened as error:
+            return self._route_to_wait(error.version, header)
+        tryout = registry.tryout(version, header.version, header.label)
+        routes[header] = route = self._route_to(version, tryout, header)
+        return route
+
+    def _route_to_wait(self, unopened: SleepingVersion, header: Header) -> Route:
+        def resume(task: Task) -> None:
+            self.route(header)  # It raises what is wrong with the request, or with the model.
+            task.complete(SessionClosed())
+
+        session = WaitingSession(None, self._scheduler, unopened.room, resume)
+        plan = session.prepare(header.layout)
+        return Route(unopened, session, plan, self.unrouted[header.api], header, self)
+
+    def _route_to(self, version: ServedVersion, tryout: Tryout | None, header: Header) -> Route:
         signature = version.signature_for(header.signature, [t.name for t in header.layout])
-        if tryout := self.registry.tryout(version, header.version, header.label):
+        if tryout:
             credit = partial(_credit, tryout.candidate)
             session = tryout.session(version, signature, self.registry.is_stateful, credit)
         else:
@@ -297,15 +351,10 @@ class Gateway:
             layout = without_spare_ones(layout, version, signature)
         options = RunOptions(parameters=dict(header.parameters))
         plan = session.prepare(layout, header.fetches, header.targets, options)
-        route = Route(version, session, plan, version.meter(header.api, signature), header, self)
-        if len(routes) >= _MAX_ROUTES:
-            routes.clear()
-        if not header.targets:  # Only the model can tell whether they are real, or any size at all.
-            routes[header] = route
-        return route
+        return Route(version, session, plan, version.meter(header.api, signature), header, self)
 
     def _forget_routes(self) -> None:
-        self._routes = {}
+        self._routes, self._dealers = {}, {}
 
 
 def _credit(version: ServedVersion, request: Task) -> None:

@@ -50,7 +50,7 @@ class Health:
         if self._strict:
             # Only until it has once held. A bad model added later reaches every replica at once.
             entries = self._registry.entries.values()
-            if self._registry.source_errors or any(not entry.versions for entry in entries):
+            if self._registry.source_errors or any(not entry.takes_requests for entry in entries):
                 return "a model did not load"
             self._strict = False
         if reason := self._registry.why_nothing_is_served():

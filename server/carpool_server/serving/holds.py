@@ -9,6 +9,10 @@ class Holds:
         self._count = 0
         self._closing = False
 
+    @property
+    def any_out(self) -> bool:
+        return self._count > 0
+
     def take(self) -> bool:
         """False once the version has begun to close. Otherwise `release` must follow."""
         with self._changed:

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
+from time import monotonic
 
 from carpool_batching import CloseReason, Code, Drop, Observer, RunReport
 from carpool_server.serving.histogram import Histogram
@@ -63,6 +64,9 @@ class VersionMeters(Observer):
         self.has_answered = False
         """Whether any run has succeeded, even one from before it took traffic."""
         self.on_first_answer: Callable[[], object] | None = None
+        self.last_used = monotonic()
+        """When its latest run ended, or else its load."""
+        self.sleeps = 0
         self._lock = threading.Lock()  # Guards writes to the rest.
         self.batches: Counter[CloseReason] = Counter()
         self.drops: Counter[Drop] = Counter()
@@ -71,6 +75,7 @@ class VersionMeters(Observer):
         self._rows_since_tidy = 0
 
     def on_run(self, report: RunReport) -> None:
+        self.last_used = monotonic()
         self.compute_seconds.observe(report.seconds)
         self.batch_size.observe(report.rows)
         with self._lock:

@@ -5,14 +5,18 @@ Entries never change; the manager replaces them whole. Readers take no lock.
 
 import contextlib
 import enum
+import math
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from carpool_batching import Code, SessionError
 from carpool_server.common.names import listed
+from carpool_server.serving.rollout import Rollout
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.sleeping import SleepingVersion
 from carpool_server.serving.tryout import Tryout
 
 
@@ -32,12 +36,22 @@ class NotLoaded(SessionError):
     """The model or version is known, but is still loading, failed to load or cannot answer."""
 
 
+class Unopened(NotLoaded):
+    """The model loads on demand and never has, so nothing is known of it. Wait in its room."""
+
+    def __init__(self, version: SleepingVersion) -> None:
+        super().__init__(Code.UNAVAILABLE, f"model {version.name!r} loads at its first request")
+        self.version = version
+
+
 class State(enum.Enum):
     LOADING = enum.auto()
     READY = enum.auto()
     UNLOADING = enum.auto()
     UNLOADED = enum.auto()
     FAILED = enum.auto()
+    SLEEPING = enum.auto()
+    """It takes requests, which wait while it loads."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,16 @@ class VersionStatus:
     state: State
     error: str = ""
     """Why its latest load failed. A version that is ready can have one, about newer files."""
+
+
+class Share(NamedTuple):
+    """Where some of the requests that name no version go."""
+
+    rollout: Rollout
+    number: int
+    served: ServedVersion
+    """That version, or the default if the tryout is of that version."""
+    tryout: Tryout | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +87,37 @@ class ModelEntry:
 
     tryouts: Mapping[int | str, Tryout] = field(default_factory=dict)
     """By what each would take over: a version's number, a label, or "" for the default."""
+    shares: Mapping[int, float] = field(default_factory=dict)
+    """Of the requests that name no version, if its settings share them out."""
+    rollout: Rollout | None = None
+    """Set while several versions have a share."""
+    on_trial: Mapping[int, Tryout] = field(default_factory=dict)
+    """Of the versions with a share, those that have never answered."""
+    withdrawn: Mapping[int, str] = field(default_factory=dict)
+    """Why a version has lost its share. It still answers those who name it."""
+    unopened: SleepingVersion | None = None
+    """Stands for the whole model until its first load on demand has ended."""
+
+    @property
+    def takes_requests(self) -> bool:
+        return bool(self.versions or self.unopened)
+
+    def means_the_same_as(self, older: "ModelEntry") -> bool:
+        """Whether every request that `older` could decode is decoded alike."""
+        ours, theirs = (
+            (each.default, each.labels, {n: v.load_id for n, v in each.versions.items()})
+            for each in (self, older)
+        )
+        return bool(older.unopened) or (ours == theirs and not self.unopened)
+
+    def share(self, number: int) -> Share:
+        assert self.rollout is not None
+        assert self.default is not None
+        if tryout := self.on_trial.get(number):
+            return Share(self.rollout, number, self.versions[self.default], tryout)
+        served = self.versions[number]
+        tryout = self.tryout(served, None if number == self.default else number, "")
+        return Share(self.rollout, number, served, tryout)
 
     def tryout(self, served: ServedVersion, version: int | None, label: str) -> Tryout | None:
         """The one to offer a request that names this version or label, and resolves to `served`."""
@@ -92,7 +147,9 @@ class Registry:
         """Whether a URL has yet to be fetched, so that names may be missing from `entries`."""
         self.source_errors: Sequence[str] = ()
         """Why a path or URL gives no models, unless it is a repository that is yet to be filled."""
+        self.memory_budget: int | None = None
         self._writing = threading.Lock()
+        self._spec_listeners: list[Callable[[], None]] = []
         self._listeners: list[Callable[[], None]] = []
 
     def on_change(self, listener: Callable[[], None]) -> None:
@@ -102,11 +159,16 @@ class Registry:
         """
         self._listeners.append(listener)
 
+    def on_new_specs(self, listener: Callable[[], None]) -> None:
+        """`on_change`, but only where a name may have come to mean other inputs or outputs."""
+        self._spec_listeners.append(listener)
+
     def publish(self, *entries: ModelEntry) -> None:
         """Once this returns, a version that is no longer in its model's entry may be closed."""
         with self._writing:
-            self.entries = {**self.entries, **{entry.name: entry for entry in entries}}
-        self._changed()
+            old = self.entries
+            self.entries = {**old, **{entry.name: entry for entry in entries}}
+        self._changed(not all(e.means_the_same_as(old[e.name]) for e in entries if e.name in old))
 
     def remove(self, name: str) -> None:
         with self._writing:
@@ -133,6 +195,8 @@ class Registry:
 
     def resolve(self, model: str, version: int | None = None, label: str = "") -> ServedVersion:
         entry = self.entry(model)
+        if entry.unopened:
+            raise Unopened(entry.unopened)
         if label and label in entry.labels:
             version = entry.labels[label]
         elif label and entry.versions:
@@ -149,6 +213,20 @@ class Registry:
         entry = self.entries.get(served.name)
         return entry.tryout(served, version, label) if entry and entry.tryouts else None
 
+    def shares(self, model: str, version: int | None, label: str) -> list[Share]:
+        """Nothing, unless such requests are shared among several versions."""
+        entry = self.entries.get(model)
+        if entry is None or entry.rollout is None or entry.unopened or version is not None or label:
+            return []
+        return [entry.share(number) for number in entry.shares]
+
+    def pick(self, model: str, version: int | None, label: str) -> Share | None:
+        """For one request that has to choose its version before it is routed."""
+        if shares := self.shares(model, version, label):
+            number = shares[0].rollout.pick()
+            return next(share for share in shares if share.number == number)
+        return None
+
     def resolve_ready(
         self, model: str, version: int | None = None, label: str = ""
     ) -> ServedVersion:
@@ -161,12 +239,34 @@ class Registry:
             )
         return served
 
+    def check_ready(self, model: str, version: int | None = None, label: str = "") -> None:
+        """Raises unless a request would be answered. It loads nothing."""
+        entry = self.entry(model)
+        if not entry.unopened:
+            self.resolve_ready(model, version, label)
+        elif label and label not in entry.labels:
+            raise UnknownLabel(Code.NOT_FOUND, f"model {model!r} has no label {label[:200]!r}")
+        elif (number := entry.labels[label] if label else version) is not None:
+            status = entry.statuses.get(number)
+            if status is None or status.state not in (State.SLEEPING, State.READY):
+                raise _why_not_served(entry, number)
+
+    def open(self, model: str) -> None:
+        """Waits until `resolve` can tell a model's specs, which may take its first load."""
+        if (entry := self.entries.get(model)) and entry.unopened:
+            entry.unopened.room.block()
+
+    async def opened(self, model: str, deadline: float = math.inf) -> None:
+        """`open` for a coroutine."""
+        if (entry := self.entries.get(model)) and entry.unopened:
+            await entry.unopened.room.until_open(deadline)
+
     def why_nothing_is_served(self) -> str | None:
         """`None` if some version can answer, and also if none was asked for and has failed."""
         reasons = []
         for name, entry in self.entries.items():
             statuses = [s for _, s in sorted(entry.statuses_now().items(), reverse=True)]
-            if any(status.state is State.READY for status in statuses):
+            if any(status.state in (State.READY, State.SLEEPING) for status in statuses):
                 return None
             errors = filter(None, (*(status.error for status in statuses), entry.error))
             if not entry.held and (error := next(errors, "")):
@@ -205,12 +305,16 @@ class Registry:
                     found = [self.resolve(node.model or name, *choice)]
                     if with_candidates and (tryout := self.tryout(found[0], *choice)):
                         found.append(tryout.candidate)
+                    for share in self.shares(node.model or name, *choice):
+                        found.append(share.served)
+                        if with_candidates and share.tryout:
+                            found.append(share.tryout.candidate)
                     calls = [(each, node.signature or "") for each in found]
-                    reached += [call for call in calls if call not in reached]
+                    reached += [call for call in dict.fromkeys(calls) if call not in reached]
         return reached
 
-    def _changed(self) -> None:
-        for listener in self._listeners:
+    def _changed(self, specs_too: bool = True) -> None:
+        for listener in (*self._listeners, *(self._spec_listeners if specs_too else ())):
             listener()
 
 
@@ -226,5 +330,6 @@ def _why_not_served(entry: ModelEntry, version: int | None) -> SessionError:
         return NotLoaded(Code.UNAVAILABLE, f"{what} did not load: {errors[0]}")
     if not entry.statuses:
         return NotLoaded(Code.UNAVAILABLE, f"{what} is loading")
-    served = ", ".join(map(str, sorted(entry.versions))) or "none"
+    asleep = (n for n, status in entry.statuses.items() if status.state is State.SLEEPING)
+    served = ", ".join(map(str, sorted({*entry.versions, *asleep}))) or "none"
     return UnknownVersion(Code.NOT_FOUND, f"{what} is not served; the versions served are {served}")

@@ -41,6 +41,8 @@ class ServedSignature:
     """That of the batch-safety check. `None` where merging was never in question."""
     effect_free: bool = False
     """Whether its graph shows that a run changes nothing."""
+    stopped_merging: bool = False
+    """Whether it merged requests until a check on real ones."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -107,6 +109,11 @@ class ServedVersion:
 
     def longest_run_seconds(self) -> float:
         return max((queue.longest_run_seconds() for queue in self._queues), default=0.0)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has work in flight."""
+        return bool(self.longest_run_seconds() or self.queued_rows() or self.holds.any_out)
 
     def hand_over_if_stuck(self) -> None:
         """Lets the requests that wait behind a long run go to the version that replaces it."""

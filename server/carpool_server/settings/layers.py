@@ -69,6 +69,8 @@ def _yield_version_policy(base: Values, over: Values) -> None:
     if any(over.get(key) for key in VERSION_POLICIES):
         for key in VERSION_POLICIES:
             base.pop(key, None)
+    if "traffic" in over:  # Weights mean something only beside each other.
+        base.pop("traffic", None)
 
 
 def _yield_shapes(base: Values, over: Values) -> None:

@@ -61,6 +61,15 @@ def _label(text: str) -> str:
     return text
 
 
+def _some_weight(weights: dict[str, float]) -> dict[str, float]:
+    if weights and not any(weights.values()):
+        raise ValueError("at least one weight must be above 0")
+    return weights
+
+
+_Weight = Annotated[float, Field(strict=True, ge=0, le=10**9, allow_inf_nan=False)]
+
+
 def _file_name(name: str) -> str:
     if not re.fullmatch(r"[^/\\\0]+", name) or name in (".", ".."):
         raise ValueError(f"expected the name of a file in the version's folder, got {name!r}")
@@ -245,11 +254,47 @@ class VersionSettings(Table):
         description="Names for versions: `stable = 3`. A labelled version is served whatever the "
         "policy. With no policy, one that is labelled only `canary` gets no other requests.",
     )
+    traffic: Annotated[dict[Name, _Weight], AfterValidator(_some_weight)] = Field(
+        default={},
+        description="[Shares out](../guides/rollouts.md) the requests that name no version, by "
+        "weight, among labels or version numbers: `stable = 90`.",
+    )
+    load: Literal["at_start", "on_demand"] = Field(
+        default="at_start",
+        description="`on_demand` [loads the model](../guides/many-models.md) at its first request, "
+        "and lets the server's `memory_budget` unload it.",
+    )
+    idle_unload_s: Annotated[Duration, Field(gt=0)] | None = Field(
+        default=None,
+        description="A version that has had no request for this long is unloaded until the next. "
+        "The server's `memory_budget` may unload it sooner.",
+    )
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.load == "on_demand" or self.idle_unload_s is not None
+
+    def version_for(self, key: str) -> int | None:
+        """The one that a key of `traffic` asks for."""
+        return int(key) if key.isdecimal() else self.labels.get(key)
+
+    @property
+    def weights(self) -> dict[int, float]:
+        """`traffic` by version."""
+        weights: dict[int, float] = {}
+        for key, weight in self.traffic.items():
+            if (number := self.version_for(key)) is not None:
+                weights[number] = weights.get(number, 0) + weight
+        return weights
+
+    @property
+    def has_policy(self) -> bool:
+        return any(getattr(self, k) for k in self.model_fields_set.intersection(VERSION_POLICIES))
 
     @property
     def held_back(self) -> set[int]:
         """The canary, which is not the newest version for the purposes of the default policy."""
-        if any(getattr(self, key) for key in self.model_fields_set.intersection(VERSION_POLICIES)):
+        if self.has_policy:
             return set()
         others = {version for label, version in self.labels.items() if label.lower() != "canary"}
         return set(self.labels.values()) - others

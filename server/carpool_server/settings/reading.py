@@ -50,6 +50,12 @@ def read_model_settings(
     for origin, layer in checked:
         if layer.execution.pool == settings.execution.pool:
             _check_pool(layer, server, f"{origin}: ")
+    versions = settings.versions
+    if unknown := [key for key in versions.traffic if versions.version_for(key) is None]:
+        raise SettingsError(
+            f"versions.traffic names {unknown[0]!r}, which is neither a version's number nor in "
+            f"versions.labels ({', '.join(versions.labels) or 'which is empty'})"
+        )
     return _within_pool(settings, server)
 
 

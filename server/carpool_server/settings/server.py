@@ -121,6 +121,12 @@ class ServerSettings(Table):
     load_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
         default=1800.0, description="A version that takes longer than this to load has failed."
     )
+    memory_budget: Bytes | None = Field(
+        default=None,
+        description="The most resident memory for the server and its workers, on Linux. To stay "
+        "within it, the [models that may be unloaded](../guides/many-models.md) are, least "
+        "recently used first.",
+    )
     max_connection_age_s: Annotated[Duration, Field(le=10**6)] = Field(
         default=0.0,
         description="Ask a gRPC client to connect anew after about this long, so that new replicas "

@@ -31,7 +31,7 @@ def faults(registry: Registry) -> list[Fault]:
     found = []
     for name, entry in sorted(registry.entries.items()):
         reasons = {None: entry.error} | {n: status.error for n, status in entry.statuses.items()}
-        found += [Fault(name, n, why, bool(entry.versions)) for n, why in reasons.items() if why]
+        found += [Fault(name, n, why, entry.takes_requests) for n, why in reasons.items() if why]
     return found
 
 

@@ -34,12 +34,13 @@ def dry_run(sources: Sequence[Source], settings: ServerSettings) -> Iterator[Dry
         if version.settings.warmup.enabled and (folder / WARMUP_FILE).exists():
             replay_records(version, folder / WARMUP_FILE, 1, settings.max_request_bytes)
 
-    unwatched = settings.model_copy(update={"poll_interval_s": 0})
+    unwatched = settings.model_copy(update={"poll_interval_s": 0, "memory_budget": None})
     server = Server(sources, unwatched, hooks=LoadHooks(before_publish=replay_warmup))
     with _Log() as log:
         try:
             server.manager.start()
             server.registry.started.wait()
+            server.manager.keep_all_loaded()
             versions, found = served_versions(server.registry), faults(server.registry)
             told = [fault.reason for fault in found]
             told += [s.note for version in versions for s in version.signatures.values()]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from carpool_server.cli.common.summary import faults, heading, served_versions, signature_lines
 from carpool_server.cli.common.terminal import counted, indented, plain, table
+from carpool_server.common.names import listed
 from carpool_server.observability.example_call import example_call
 from carpool_server.server import Server
 from carpool_server.serving.served import ServedVersion
@@ -20,7 +21,12 @@ def banner(server: Server) -> str:
     versions = served_versions(server.registry)
     paragraphs = _in_full(versions) if len(versions) <= MOST_IN_FULL else [_in_brief(versions)]
     paragraphs.append([str(fault) for fault in faults(server.registry)])
-    if not versions:
+    unopened = sorted(name for name, entry in server.registry.entries.items() if entry.unopened)
+    if unopened:
+        paragraphs.append(
+            [f"{counted(len(unopened), 'model')} to load on demand: {listed(unopened)}"]
+        )
+    elif not versions:
         watching = "; watching for changes" if server.settings.poll_interval_s else ""
         paragraphs.append([f"No model is being served{watching}"])
     addresses = [f"gRPC on {server.grpc_address}"]

@@ -53,7 +53,7 @@ def why_unavailable(registry: Registry, name: str) -> str | None:
     entry = registry.entries.get(name)
     if entry is None:
         return "it has not been found"
-    if entry.versions:
+    if entry.takes_requests:
         return None
     errors = [status.error for _, status in sorted(entry.statuses.items(), reverse=True)]
     return next(filter(None, [entry.error, *errors]), "no version of it has loaded")

@@ -57,6 +57,11 @@ def _count_loads(change: int) -> None:
             _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * threshold)
 
 
+def trim_heap() -> None:
+    if _IS_GLIBC:
+        _LIBC.malloc_trim(0)
+
+
 class Sweeper:
     """Python and PyTorch models sit in reference cycles, and malloc keeps what it has once had."""
 
@@ -81,6 +86,5 @@ class Sweeper:
             self._is_due = False
         started = time.thread_time()
         gc.collect()
-        if _IS_GLIBC:
-            _LIBC.malloc_trim(0)
+        trim_heap()
         self._not_before = time.monotonic() + (time.thread_time() - started) / _SHARE_OF_TIME

@@ -5,38 +5,49 @@ starts the loads and closes the copies that the step returned.
 """
 
 import logging
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import replace
+from time import monotonic
 
 from carpool_server.backends import LoadError
 from carpool_server.models.lifecycle.class_names import NamesByVersion
+from carpool_server.models.lifecycle.traffic import Traffic
 from carpool_server.models.lifecycle.version_state import VersionState
 from carpool_server.models.loading.attempts import FilesChanging
 from carpool_server.models.loading.pipelines import WaitingForModels
 from carpool_server.models.recipes import Offer, Recipe
 from carpool_server.models.version_policy import Selection, select_versions
-from carpool_server.serving.registry import ModelEntry, State
+from carpool_server.serving.registry import ModelEntry, State, VersionStatus
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.sleeping import SleepingVersion
 from carpool_server.serving.tryout import Tryout
+from carpool_server.serving.waiting import WaitingRoom
 
 logger = logging.getLogger(__name__)
 
 _UNLOADED_VERSIONS_LISTED = 10
+_NOT_YET = (State.LOADING, State.UNLOADED)
 
 
 class ModelState:
-    """`on_tryout_settled` is called on any thread, with no lock held, when a step is due."""
+    """`on_step_due` is called on any thread, with no lock held, when a step is due."""
 
-    def __init__(self, name: str, on_tryout_settled: Callable[[], object]) -> None:
+    def __init__(self, name: str, on_step_due: Callable[[], object]) -> None:
         self.name = name
-        self._on_tryout_settled = on_tryout_settled
+        self._on_step_due = on_step_due
         self.offer: Offer | None = None
         """None once the sources no longer have it."""
         self.held = False
         """Whether it was unloaded on request, and stays so whatever its files do."""
+        self.is_wanted = False
+        """Whether it has been asked for. Until then, `load = "on_demand"` loads nothing."""
+        self._unopened: SleepingVersion | None = None
+        self._put_off: Set[int] = frozenset()  # The versions that `_unopened` stands for.
+        self._woken: list[SleepingVersion] = []  # Out of the registry, but their rooms are shut.
         self._versions: dict[int, VersionState] = {}
         self._chosen = Selection()
         self._tryouts: dict[int | str, Tryout] = {}
+        self._traffic = Traffic(name, on_step_due)
         self._observed: Offer | None = None  # `offer`, before each version got its class names.
         self._names = NamesByVersion()
         self._told_of_names: list[int] = []
@@ -55,6 +66,36 @@ class ModelState:
     @property
     def has_tryouts(self) -> bool:
         return bool(self._tryouts) or any(version.heir for version in self._versions.values())
+
+    @property
+    def rooms(self) -> list[WaitingRoom]:
+        """Those outside `copies` in which requests may be waiting."""
+        return [each.room for each in (self._unopened, *self._woken) if each]
+
+    @property
+    def is_awaited(self) -> bool:
+        return any(room.is_asked for room in self.rooms)
+
+    @property
+    def may_sleep(self) -> list[ServedVersion]:
+        """The loaded copies that the settings let go, and that their files would give again."""
+        if not (self.offer and self.offer.policy.may_sleep) or self.is_pipeline:
+            return []
+        return [
+            version.served
+            for number, version in self._versions.items()
+            if version.served and not (version.asleep or version.heir)
+            if version.served_from == self.offer.recipes.get(number)
+        ]
+
+    def is_idle(self, copy: ServedVersion) -> bool:
+        version = self._versions[copy.number]
+        return not (self._unopened or version.loading or version.closing or copy.is_busy)
+
+    def sleep(self, copy: ServedVersion, successor: Callable[[], ServedVersion]) -> None:
+        room = WaitingRoom(copy.settings.batching, self._on_step_due)
+        stand_in = SleepingVersion.of(copy, room, successor)
+        self._to_close += self._versions[copy.number].sleep(stand_in, self._tryout_for(stand_in))
 
     @property
     def is_closing(self) -> bool:
@@ -115,15 +156,17 @@ class ModelState:
 
     def loaded(self, served: ServedVersion, recipe: Recipe) -> None:
         """`recipe` has the files as they were when it ended, which is later than any poll."""
-        version = self._versions[recipe.number]
+        version, recipe = self._versions[recipe.number], replace(recipe, wakes=None)
+        if version.asleep and recipe == version.served_from:
+            served = replace(served, load_id=version.asleep.load_id)
+        served.meters.last_used = monotonic()
         if self.offer and recipe != version.loading:
             self.offer = replace(self.offer, recipes={**self.offer.recipes, recipe.number: recipe})
             self._observed = self.offer
-        tryout = None if served.meters.has_answered else Tryout(served, self._on_tryout_settled)
-        self._to_close += version.succeed(served, recipe, tryout)
+        self._to_close += version.succeed(served, recipe, self._tryout_for(served))
 
     def failed(self, recipe: Recipe, failure: LoadError) -> None:
-        self._versions[recipe.number].fail(failure)
+        self._to_close += self._versions[recipe.number].fail(failure)
         if not _lacks(failure):
             self.report_failures()
 
@@ -146,37 +189,94 @@ class ModelState:
             if settled := version.settle_tryout():
                 self._to_close += settled
                 self.report_failures()
+        self.is_wanted |= self.is_awaited
+        puts_off = offer.policy.load == "on_demand" and not self.is_wanted
         chosen = self._select(offer)
         # A version that is plainly broken fails here and now, and the policy may pick another.
-        while self._begin_wanted(chosen, offer):
+        while self._begin_wanted(chosen, offer, puts_off):
             chosen = self._select(offer)
+        if puts_off or not self._unopened:
+            self._put_off = chosen.wanted if puts_off else frozenset()
+        if self._put_off and not self._unopened:
+            recipe = offer.recipes[max(self._put_off)]
+            room = WaitingRoom(recipe.settings.batching, self._on_step_due)
+            self._unopened = SleepingVersion(
+                name=self.name,
+                number=recipe.number,
+                backend="",
+                settings=recipe.settings,
+                signatures={},
+                room=room,
+            )
         self._chosen = chosen = self._keeping_what_works(chosen, offer)
         for number, version in self._versions.items():
             if number in chosen.unload:
                 self._to_close += version.retire()
             elif self._is_moot(number, version, offer.recipes.get(number)):
                 version.abandon()
+            if (asleep := version.asleep) and asleep.room.is_asked and not version.loading:
+                assert version.served_from is not None
+                self._to_load.append(version.begin(replace(version.served_from, wakes=asleep)))
+        self.is_wanted |= bool(self.loading)
+        self._woken += [copy for copy in self._to_close if isinstance(copy, SleepingVersion)]
+        loaded = {n: v.served_from for n, v in self._versions.items() if v.served}
+        self._chosen = self._traffic.update(offer.policy, chosen, loaded, self._on_trial.keys())
         self._forget_old_versions()
         work = self._to_load, self._to_close
         self._to_load, self._to_close = [], []
         return work
 
+    def rooms_to_open(self, may_yet_load: Callable[[Iterable[str]], bool]) -> list[WaitingRoom]:
+        """Call it after `step`, and open them once `entry` has been published."""
+        if not (rooms := self.rooms):
+            return []
+        if self.loading:  # Those whose own version failed wait for the one that falls back.
+            self._woken = [w for w in self._woken if w.number not in self.entry().versions]
+        elif not may_yet_load(self.waiting_for):
+            self._woken = []
+            is_on_demand = self.offer and self.offer.policy.load == "on_demand"
+            if self.is_wanted or not (self._put_off and is_on_demand):
+                self._unopened, self._put_off = None, frozenset()
+        return [room for room in rooms if room not in self.rooms]
+
     def entry(self) -> ModelEntry:
         offer = self.offer or Offer()
+        statuses = {number: version.status for number, version in self._versions.items()}
+        for number in self._put_off:
+            if number not in statuses or statuses[number].state in _NOT_YET:
+                statuses[number] = VersionStatus(State.SLEEPING)
         return ModelEntry(
             name=self.name,
             versions={n: v.served for n, v in self._versions.items() if v.served},
             default=self._chosen.default,
             # A label whose version is not loaded is listed too, so that callers are told why.
             labels={**offer.policy.labels, **self._chosen.labels},
-            statuses={number: version.status for number, version in self._versions.items()},
+            statuses=statuses,
+            unopened=self._unopened,
             error=offer.error or _unmet_policy(offer),
             held=self.held,
             tryouts={
                 **{n: v.tryout for n, v in self._versions.items() if v.heir and v.tryout},
                 **self._tryouts,
             },
+            shares=self._traffic.shares,
+            rollout=self._traffic.rollout,
+            on_trial={n: t for n, t in self._on_trial.items() if n in self._traffic.shares},
+            withdrawn=self._traffic.withdrawn,
         )
+
+    @property
+    def _on_trial(self) -> dict[int, Tryout]:
+        """The versions that have never answered, while the default is one that has."""
+        number = self._chosen.default
+        default = None if number is None else self._versions.get(number)
+        if not (default and default.served and default.served.meters.has_answered):
+            return {}
+        others = ((n, v) for n, v in self._versions.items() if v is not default and not v.heir)
+        return {number: version.tryout for number, version in others if version.tryout}
+
+    def _tryout_for(self, copy: ServedVersion) -> Tryout | None:
+        return None if copy.meters.has_answered else Tryout(copy, self._on_step_due)
 
     def _with_own_names(self, offer: Offer, now: float) -> Offer:
         listed = next(iter(offer.recipes.values())).class_names
@@ -230,7 +330,7 @@ class ModelState:
             previous=self._chosen,
         )
 
-    def _begin_wanted(self, chosen: Selection, offer: Offer) -> bool:
+    def _begin_wanted(self, chosen: Selection, offer: Offer, puts_off: bool) -> bool:
         """Says whether any failed at once."""
         any_failed = False
         for number in sorted(chosen.wanted.intersection(offer.recipes), reverse=True):
@@ -239,6 +339,9 @@ class ModelState:
             if recipe in (version.served_from, version.failed_from):
                 continue
             if version.loading and not recipe.overtakes(version.loading):
+                continue
+            if puts_off and not recipe.found.problem:
+                version.abandon()
                 continue
             recipe = version.begin(recipe)
             if problem := recipe.found.problem:
@@ -250,7 +353,7 @@ class ModelState:
 
     def _is_moot(self, number: int, version: VersionState, recipe: Recipe | None) -> bool:
         """Whether the version's load or failure no longer matters."""
-        if not (version.loading or version.failure):
+        if not (version.loading or version.failure) or (version.loading and version.loading.wakes):
             return False
         if recipe is None or recipe == version.served_from:
             return True
@@ -273,7 +376,7 @@ def _lacks(failure: LoadError | None) -> tuple[str, ...]:
 
 def _unmet_policy(offer: Offer) -> str:
     policy = offer.policy
-    missing = {*policy.specific, *policy.labels.values()}.difference(offer.recipes)
+    missing = {*policy.specific, *policy.labels.values(), *policy.weights}.difference(offer.recipes)
     if not missing:
         return ""
     asked, there = (", ".join(map(str, sorted(numbers))) for numbers in (missing, offer.recipes))

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 from carpool_batching import Code, SessionError
@@ -15,13 +16,16 @@ from carpool_batching.core.cpus import usable_cpus
 from carpool_server.backends import LoadError
 from carpool_server.common.names import listed
 from carpool_server.models.catalog.catalog import Catalog
+from carpool_server.models.lifecycle.budget import PATIENCE_SECONDS, Budget
 from carpool_server.models.lifecycle.change_log import log_changes
 from carpool_server.models.lifecycle.memory import Sweeper, mapping_large_blocks
 from carpool_server.models.lifecycle.model_state import ModelState
 from carpool_server.models.lifecycle.workers import Workers
 from carpool_server.models.recipes import Offer, Recipe
+from carpool_server.serving.footprint import footprint
 from carpool_server.serving.registry import ModelEntry, Registry
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.sleeping import SleepingVersion
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +56,13 @@ class Supervisor:
         self._registry = registry
         self._loads = Workers("carpool-load", size=max(2, min(usable_cpus(), 4)))
         self._unloads = Workers("carpool-unload", size=4)
+        self._openings = Workers("carpool-wake", size=2)
         self._sweeper = Sweeper(self.stopping)
+        self._budget: Budget | None = None
+        if limit := registry.memory_budget:
+            self._budget = Budget(
+                limit, self._used, self._unload_one, lambda: bool(self._may_sleep()), self.stopping
+            )
         self._lock = threading.Condition()  # Guards the rest.
         self._models: dict[str, ModelState] = {}
         # The loads that hold a thread, given up on or not, and when each began.
@@ -69,7 +79,7 @@ class Supervisor:
             names = [only] if only is not None else list({**self._models, **offers})
             for name in names:
                 if name in offers and name not in self._models:
-                    self._models[name] = ModelState(name, partial(self._tryout_settled, name))
+                    self._models[name] = ModelState(name, partial(self._step_is_due, name))
             models = [self._models[name] for name in names if name in self._models]
             now = time.monotonic()
             self._advance([m for m in models if m.observe(offers.get(m.name), now)])
@@ -81,7 +91,10 @@ class Supervisor:
         """Returns once the model's loads have ended, well or not."""
         with self._lock:
             model = self._model(name)
-            model.held = False
+            model.held, model.is_wanted = False, True
+            for copy in model.copies:
+                if isinstance(copy, SleepingVersion):
+                    copy.room.is_asked = True
             model.retry(LoadError)
             self._advance([model])
             self._wait_until(lambda: self._is_settled(name))
@@ -109,20 +122,34 @@ class Supervisor:
     def relieve_stuck_versions(self) -> None:
         """Moves the requests that wait behind a long run to the version that takes over."""
         with self._lock:
-            models = [model for model in self._models.values() if model.has_tryouts]
+            models = [
+                model for model in self._models.values() if model.has_tryouts or model.is_awaited
+            ]
             self._advance(models)  # A version that can no longer answer is no longer protected.
             outgoing = list(self._closing.values())
             outgoing += [version for model in models for version in model.entry().versions.values()]
         for version in outgoing:
             version.hand_over_if_stuck()
 
+    def unload_idle_versions(self, now: float) -> None:
+        with self._lock:
+            for model, copy in self._may_sleep():
+                limit = model.offer and model.offer.policy.idle_unload_s
+                if limit and now - copy.meters.last_used >= limit and model.is_idle(copy):
+                    self._put_to_sleep(model, copy, f"it has had no request for {limit:g} s")
+        if self._budget:
+            self._budget.enforce()
+
     def close(self, timeout: float) -> bool:
         with self._lock:
             models = [] if self.stopping.is_set() else self._models.values()
             served = [copy for model in models for copy in model.copies]
+            rooms = [room for model in models for room in model.rooms]
             self.stopping.set()
             self._lock.notify_all()
             to_abort = [*served, *self._closing.values()]
+        for room in rooms:
+            room.abort()
         for version in to_abort:
             version.abort()
         for version in served:
@@ -130,6 +157,35 @@ class Supervisor:
         closed = self._unloads.wait_until_idle(timeout)
         self._loads.wait_until_idle(min(timeout, _LOAD_GRACE_SECONDS))
         return closed
+
+    def _may_sleep(self) -> list[tuple[ModelState, ServedVersion]]:
+        """The least recently used comes first."""
+        with self._lock:
+            models = () if self.stopping.is_set() else self._models.values()
+            found = [(model, copy) for model in models for copy in model.may_sleep]
+        return sorted(found, key=lambda pair: pair[1].meters.last_used)
+
+    def _put_to_sleep(self, model: ModelState, copy: ServedVersion, why: str) -> None:
+        logger.info("Model %s version %d sleeps, as %s", model.name, copy.number, why)
+        model.sleep(copy, partial(self._registry.resolve, model.name, copy.number))
+        self._advance([model])
+
+    def _unload_one(self, spare_latest: bool) -> bool:
+        with self._lock:
+            found = self._may_sleep()[: -1 if spare_latest else None]
+            if not (idle := next((pair for pair in found if pair[0].is_idle(pair[1])), None)):
+                return False
+            self._put_to_sleep(*idle, "memory_budget has no room for it")
+            key = id(idle[1])
+            del found, idle
+            self._lock.wait_for(lambda: key not in self._closing, PATIENCE_SECONDS)
+            return True
+
+    def _used(self) -> int:
+        with self._lock:
+            copies = [copy for model in self._models.values() for copy in model.copies]
+            copies += self._closing.values()
+        return footprint(copies)
 
     def _fail_loads_without_a_thread(self) -> list[ModelState]:
         hung = [m.name for m, recipe, _ in self._running.values() if not m.awaits(recipe)]
@@ -145,7 +201,7 @@ class Supervisor:
                 model.failed(recipe, failure)
         return waiting
 
-    def _tryout_settled(self, name: str) -> None:
+    def _step_is_due(self, name: str) -> None:
         with self._lock:
             if model := self._models.get(name):
                 self._advance([model])
@@ -196,12 +252,15 @@ class Supervisor:
     def _step(self, models: Iterable[ModelState]) -> list[str]:
         """Returns the names of those that now route requests differently."""
         steps = {model: model.step() for model in models}
+        rooms = [room for model in steps for room in model.rooms_to_open(self._may_yet_load)]
         before = {m: self._registry.entries.get(m.name, ModelEntry(name=m.name)) for m in steps}
         after = {model: entry for model in steps if (entry := model.entry()) != before[model]}
         if after:
             self._registry.publish(*after.values())
         for model, entry in after.items():
             log_changes(before[model], entry)
+        for room in rooms:
+            self._openings.submit(room.open)
         for model, (to_load, to_close) in steps.items():
             for version in to_close:
                 self._closing[id(version)] = version
@@ -216,6 +275,10 @@ class Supervisor:
         return [m.name for m, entry in after.items() if _routes(entry) != _routes(before[m])]
 
     def _load(self, model: ModelState, recipe: Recipe) -> None:
+        with self._budget.room_for(recipe) if self._budget and recipe.found.path else nullcontext():
+            self._load_now(model, recipe)
+
+    def _load_now(self, model: ModelState, recipe: Recipe) -> None:
         with self._lock:
             if self.stopping.is_set() or not model.awaits(recipe):
                 return
@@ -240,18 +303,20 @@ class Supervisor:
 
     def _unload(self, model: ModelState, key: int) -> None:
         """It takes a key, so that no job, frame or traceback outlives the version and holds it."""
-        number = self._closing[key].number
+        number, was_asleep = self._closing[key].number, type(self._closing[key]) is SleepingVersion
         try:
             self._closing[key].close()
         finally:
             with self._lock:
                 del self._closing[key]
                 model.closed(number)
-                copy = "'s old copy" if number in model.entry().versions else ""
-                logger.info("Model %s version %d%s unloaded", model.name, number, copy)
+                now = model.entry().versions.get(number)
+                if not (now and (was_asleep or isinstance(now, SleepingVersion))):
+                    copy = "'s old copy" if now else ""
+                    logger.info("Model %s version %d%s unloaded", model.name, number, copy)
                 self._advance([model])
             self._sweeper.request()
 
 
 def _routes(entry: ModelEntry) -> object:
-    return entry.versions, entry.default, entry.labels
+    return entry.versions, entry.default, entry.labels, entry.unopened

@@ -3,6 +3,7 @@
 A version holds at most one `served` copy, which takes requests, and is `loading` at most one more.
 The copy gives way only to `retire` or to a load that succeeds, whose copy waits as the `heir` if it
 has not answered and the served one has. Methods that return copies return those to be closed.
+While it sleeps, `served` is a stand-in, which the next load replaces whatever comes of that.
 """
 
 from dataclasses import replace
@@ -11,6 +12,7 @@ from carpool_server.backends import LoadError
 from carpool_server.models.recipes import Recipe
 from carpool_server.serving.registry import State, VersionStatus
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.sleeping import SleepingVersion
 from carpool_server.serving.tryout import Tryout
 
 
@@ -37,9 +39,13 @@ class VersionState:
         """Copies that take no more requests, and are finishing those that they have."""
 
     @property
+    def asleep(self) -> SleepingVersion | None:
+        return self.served if isinstance(self.served, SleepingVersion) else None
+
+    @property
     def state(self) -> State:
         if self.served:
-            return State.READY
+            return State.SLEEPING if self.asleep else State.READY
         if self.loading:
             return State.LOADING
         if self.failure:
@@ -75,14 +81,22 @@ class VersionState:
             else:
                 self.served = self.served_from = None
             return self._to_close(rejected)
-        if self.heir and not (self.tryout and self.served and self.served.works):
+        works = self.served and self.served.works and not self.asleep
+        if self.heir and not (self.tryout and works):
             replaced, self.served, self.heir = self.served, self.heir, None
             return self._to_close(replaced)
         return []
 
-    def fail(self, failure: LoadError) -> None:
-        self.failed_from = None if self.outdated else self.loading
-        self.failure, self.loading = failure, None
+    def fail(self, failure: LoadError) -> list[ServedVersion]:
+        failed_from = None if self.outdated else self.loading
+        lost = self.retire() if self.asleep else []
+        self.failure, self.failed_from, self.loading = failure, failed_from, None
+        return lost
+
+    def sleep(self, stand_in: SleepingVersion, tryout: Tryout | None) -> list[ServedVersion]:
+        awake, self.served, self.tryout = self.served, stand_in, tryout
+        stand_in.meters.sleeps += 1
+        return self._to_close(awake)
 
     def abandon(self) -> None:
         """Forgets the load in progress, and any that failed."""

@@ -99,6 +99,8 @@ def _load(
     settings = recipe.settings.model_copy(update={"class_names": recipe.class_names})
     settings = hooks.version_settings(settings, found.folder)
     replaces = any(version.name == name for version in registry.served_versions())
+    if asleep := recipe.wakes:
+        replaces, settings = False, _with_findings(settings, asleep)
     if found.path:
         served = load_version(
             name,
@@ -110,6 +112,7 @@ def _load(
             replaces,
             found.owns_folder,
             cache_dir,
+            asleep.meters if asleep else None,
         )
     else:
         served = load_pipeline(name, number, settings, registry, scheduler)
@@ -121,3 +124,14 @@ def _load(
         served.close()
         raise
     return served
+
+
+def _with_findings(settings: ModelSettings, asleep: ServedVersion) -> ModelSettings:
+    """The check at load may pass again what a check on real requests has found unsafe to merge."""
+    signatures = asleep.signatures.values()
+    was_stopped = asleep.settings.batching.mode != settings.batching.mode  # At an earlier waking.
+    if not (was_stopped or any(each.stopped_merging for each in signatures)):
+        return settings
+    mode = "map" if all(each.mode == "map" for each in signatures) else "off"
+    batching = settings.batching.model_copy(update={"mode": mode})
+    return settings.model_copy(update={"batching": batching})

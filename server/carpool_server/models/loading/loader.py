@@ -31,12 +31,13 @@ def load_version(
     seek_an_answer: bool = False,
     owns_folder: bool = False,
     cache_dir: Path | None = None,
+    meters: VersionMeters | None = None,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
     A worker process that takes `timeout_s` to load is killed. A thread cannot be.
     """
-    backend, meters = backend_for(path, settings), VersionMeters()
+    backend, meters = backend_for(path, settings), meters or VersionMeters()
     if backend.name == "tabular":
         settings = with_room_for_tables(settings)
     with ExitStack() as on_failure:
@@ -58,7 +59,8 @@ def load_version(
             pool = scheduler.pool(settings.execution.pool)
             copies, drafts = load(settings)
             blueprints = rehearse(copies, drafts, settings, seek_an_answer)
-            meters.has_answered, rehearsal_error = copies.answered, copies.first_error
+            meters.has_answered |= copies.answered
+            rehearsal_error = copies.first_error
             unsteady = [x for b in blueprints.values() if b.verdict for x in b.verdict.unsteady]
             if unsteady and backend.name == "python" and settings.execution.stateful is None:
                 copies.close()  # Its state has seen the rehearsal.
@@ -110,6 +112,7 @@ def _served(title: str, blueprint: Blueprint, model: Session, **queueing: Any) -
         note = revised.note
         if signature.mode == "batch" and verdict.unsafe:
             note = f"A check on real requests stopped merging. {note}"
+            signature.stopped_merging = True
         logger.log(logging.WARNING if verdict.unsafe else logging.INFO, "%s: %s", title, note)
         signature.mode, signature.note, signature.verdict = revised.mode, note, verdict
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
 from carpool_batching import (
     BatchingOptions,
@@ -28,7 +29,7 @@ from carpool_batching.graph import (
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError
 from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.serving.meters import NODE_API, VersionMeters
-from carpool_server.serving.registry import Registry
+from carpool_server.serving.registry import Registry, Share, Unopened
 from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import GraphSettings, ModelSettings, NodeSettings
 
@@ -41,6 +42,11 @@ class WaitingForModels(LoadError):
     def __init__(self, names: tuple[str, ...], message: str) -> None:
         super().__init__(message)
         self.names = names
+
+
+class _Held(NamedTuple):
+    version: ServedVersion
+    share: Share | None = None
 
 
 def load_pipeline(
@@ -126,7 +132,9 @@ def _await_models(graph: GraphSettings, registry: Registry) -> None:
         model = node.model or name
         try:
             version = registry.resolve(model, node.version, node.label or "")
-        except SessionError:
+        except SessionError as error:
+            if isinstance(error, Unopened):  # Only a load tells its types.
+                error.version.room.ask()
             missing.setdefault(model, f"node {name!r} needs {_wanted(model, node)}")
             continue
         try:
@@ -192,18 +200,23 @@ def _node(registry: Registry, model: str, node: NodeSettings) -> Node:
         key=(model, node.version, node.label or ""),
         hold=partial(_hold, registry, model, node),
         callee=partial(_callee, registry, node),
-        release=lambda version: version.holds.release(),
+        release=lambda held: held.version.holds.release(),
     )
-    return Node(lambda: _callee(registry, node, _resolve(registry, model, node)), node.inputs, pin)
+    return Node(
+        lambda: _callee(registry, node, _Held(_resolve(registry, model, node))), node.inputs, pin
+    )
 
 
-def _hold(registry: Registry, model: str, node: NodeSettings) -> ServedVersion:
-    version = _resolve(registry, model, node)
-    while not version.holds.take():  # It was replaced between the look-up and now.
-        closing, version = version, _resolve(registry, model, node)
+def _hold(registry: Registry, model: str, node: NodeSettings) -> _Held:
+    closing = None
+    while True:
+        share = registry.pick(model, node.version, node.label or "")
+        version = share.served if share else _resolve(registry, model, node)
+        if version.holds.take():
+            return _Held(version, share)
         if version is closing:
             raise SessionError(Code.UNAVAILABLE, f"model {model!r} is being unloaded")
-    return version
+        closing = version  # It was replaced between the look-up and now.
 
 
 def _resolve(registry: Registry, model: str, node: NodeSettings) -> ServedVersion:
@@ -215,18 +228,23 @@ def _resolve(registry: Registry, model: str, node: NodeSettings) -> ServedVersio
         raise SessionError(Code.UNAVAILABLE, error.message) from None
 
 
-def _callee(registry: Registry, node: NodeSettings, version: ServedVersion) -> Callee:
+def _callee(registry: Registry, node: NodeSettings, held: _Held) -> Callee:
+    version, share = held
     try:
         session = version.signature(node.signature or "").session
     except SessionError as error:
         raise SessionError(Code.FAILED_PRECONDITION, error.message) from None
     rival = None
-    if tryout := registry.tryout(version, node.version, node.label or ""):
+    tryout = share.tryout if share else registry.tryout(version, node.version, node.label or "")
+    if tryout:
         rival = partial(tryout.session, version, node.signature or "", registry.is_stateful)
-    return Callee(session, partial(_count, version, node.signature or ""), rival)
+    return Callee(session, partial(_count, held, node.signature or ""), rival)
 
 
-def _count(version: ServedVersion, signature: str, outcome: Outcome, seconds: float) -> None:
+def _count(held: _Held, signature: str, outcome: Outcome, seconds: float) -> None:
+    version, share = held
+    if share:
+        share.rollout.count(share.number, outcome, seconds)
     meter = version.meter(NODE_API, signature)
     if isinstance(outcome, Result):
         meter.latency.observe(seconds)

@@ -6,6 +6,7 @@ from typing import Self
 
 from carpool_batching import SessionError
 from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.registry import Unopened
 
 
 @dataclass(slots=True)
@@ -28,7 +29,7 @@ class Arrival:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        if isinstance(error, SessionError):
+        if isinstance(error, SessionError) and not isinstance(error, Unopened):
             api, model, _, version, label, *_ = self.header
             self.gateway.count_refusal(
                 api, error, model, version, label, self.header.signature, request_id=self.request_id

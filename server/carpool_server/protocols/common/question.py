@@ -24,6 +24,9 @@ from carpool_server.transports.errors import as_status, for_the_caller
 
 _LENGTH_DELIMITED = 2
 
+VERSION_HEADER = "x-model-version"
+"""Says, on every REST reply to an inference, which version answered."""
+
 
 class Question(ABC):
     """All of a request but its data and id, and how to answer it. Many requests may share one."""
@@ -79,7 +82,8 @@ class Question(ABC):
             layout = _layout_of_one(layout, count)
             outcome = Result(layout, outcome.buffers, outcome.names, outcome.metadata)
         if http := self.http:
-            http = http[0], [*http[1], server_timing(outcome.metadata)]
+            answered_by = VERSION_HEADER, str(version.number)
+            http = http[0], [*http[1], server_timing(outcome.metadata), answered_by]
         try:
             parts = self.shared_reply(outcome, version)
             if parts is not None:

@@ -79,18 +79,22 @@ def _cold_methods(gateway: Gateway, health: Health, repository: Repository) -> d
 
     def model_ready(request: Any) -> dict[str, bool]:
         try:
-            registry.resolve_ready(*_named(request))
+            registry.check_ready(*_named(request))
         except SessionError:
             return {"ready": False}
         return {"ready": not gateway.draining}
+
+    def opened(request: Any) -> Target:
+        registry.open(request.name)
+        return _named(request)
 
     return {
         "ServerLive": lambda _: {"live": health.why_not_live() is None},
         "ServerReady": lambda _: {"ready": health.is_ready()},
         "ServerMetadata": lambda _: describe.server_metadata(),
         "ModelReady": model_ready,
-        "ModelMetadata": lambda request: describe.model_metadata(registry, _named(request)),
-        "ModelConfig": lambda request: {"config": describe.model_config(registry, _named(request))},
+        "ModelMetadata": lambda request: describe.model_metadata(registry, opened(request)),
+        "ModelConfig": lambda request: {"config": describe.model_config(registry, opened(request))},
         "ModelStatistics": lambda request: model_statistics(registry, _named(request)),
         "RepositoryIndex": lambda request: {"models": repository.index(request.ready)},
         "RepositoryModelLoad": lambda r: repository.load(r.model_name, r.parameters),

@@ -53,6 +53,8 @@ def _states(entry: ModelEntry) -> Iterator[tuple[str, str, str]]:
     for number, status in sorted(entry.statuses_now().items()):
         if status.state is State.UNLOADED:
             yield str(number), "UNAVAILABLE", entry.error or "unloaded"
+        elif status.state is State.SLEEPING:
+            yield str(number), "READY", entry.error
         else:
             state = "UNAVAILABLE" if status.state is State.FAILED else status.state.name
             yield str(number), state, status.error or entry.error

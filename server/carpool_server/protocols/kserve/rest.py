@@ -20,6 +20,7 @@ from carpool_server.protocols.common.json_body import (
     read_body,
 )
 from carpool_server.protocols.common.json_templates import Teaching
+from carpool_server.protocols.common.question import VERSION_HEADER
 from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.common.uploads import upload_spec
 from carpool_server.protocols.kserve import describe, json_codec
@@ -88,6 +89,7 @@ class RestService:
         response = web.Response(body=body, zlib_executor_size=16 * _COMPRESS_FROM_BYTES)
         response.content_type = "application/json"
         response.headers.add(*server_timing(result.metadata))
+        response.headers[VERSION_HEADER] = str(version.number)
         if len(pieces) > 1:
             response.content_type = "application/octet-stream"
             response.headers[JSON_LENGTH_HEADER] = str(len(pieces[0]))
@@ -99,6 +101,13 @@ class RestService:
         lessons = self._teaching.begin(request)
         body, header = await read_body(request), request.headers.get(JSON_LENGTH_HEADER)
         length = json_codec.json_length(header, body)
+        limit = request.client_max_size
+        if (entry := self._registry.entries.get(to.model)) and entry.unopened:
+            deadline = math.inf
+            with suppress(SessionError):  # How to read it may depend on the model.
+                plain = await off_loop(len(body), json_codec.decode, to, body, length, limit)
+                deadline = plain.inference.deadline(deadline)
+            await self._registry.opened(to.model, deadline)
         if header is not None and not length:
             return json_codec.decode_bare(to, body, self._registry.resolve(*to))
         version, kind = None, request.headers.get(hdrs.CONTENT_TYPE, "")
@@ -106,7 +115,7 @@ class RestService:
             version = self._registry.resolve(*to)
         if version and header is None and (spec := upload_spec(version, kind, body)):
             return await off_loop(len(body), json_codec.decode_upload, to, kind, body, spec)
-        limit, is_table = request.client_max_size, bool(version and version.backend == "tabular")
+        is_table = bool(version and version.backend == "tabular")
         decoded = await off_loop(len(body), json_codec.decode, to, body, length, limit, is_table)
         if header is None and (question := JsonQuestion.of(self._gateway, decoded)):
             await lessons.offer(body, question, partial(meaning_of, to, limit), b"data")
@@ -114,13 +123,14 @@ class RestService:
 
     async def _ready(self, request: web.Request) -> web.Response:
         try:
-            version = self._registry.resolve_ready(*_named(request))
+            self._registry.check_ready(*(to := _named(request)))
         except NotLoaded as error:
             return json_response({"ready": False, "error": bounded_text(error.message)}, 400)
-        return json_response({"name": version.name, "ready": True})
+        return json_response({"name": to.model, "ready": True})
 
     async def _described(self, how: Callable[..., Any], request: web.Request) -> web.Response:
         signature = request.query.get("signature", "")
+        await self._registry.opened(_named(request).model)
         return json_response(how(self._registry, _named(request), signature))
 
     async def _statistics(self, request: web.Request) -> web.Response:

@@ -30,6 +30,8 @@ def model_statistics(registry: Registry, to: Target) -> dict[str, Any]:
     """With no model it covers all of them, and with no version all of a model's."""
     if not to.model:
         versions = registry.served_versions()
+    elif registry.entry(to.model).unopened:
+        versions = []
     else:
         versions = [registry.resolve(*to)]
         if to == Target(to.model):

@@ -11,6 +11,7 @@ from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.question import VERSION_HEADER
 from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.mlflow import codec
 from carpool_server.serving.gateway import Gateway, Header
@@ -60,6 +61,7 @@ async def _invoke(gateway: Gateway, request: web.Request) -> web.Response:
     with Arrival(gateway, Header(API, "", ()), request_id) as arrival:
         model = request.match_info.get("model") or _only_model(gateway.registry)
         arrival.names(model, None, "")
+        await gateway.registry.opened(model)
         version = gateway.registry.resolve(model, None, "")
         body = await read_body(request)
         decode = partial(_decode, version, request.headers.get(hdrs.CONTENT_TYPE, ""))
@@ -70,6 +72,7 @@ async def _invoke(gateway: Gateway, request: web.Request) -> web.Response:
     text = await off_loop(size, lambda: dumps(codec.predictions(result, spec)))
     response = web.Response(body=text, content_type="application/json")
     response.headers.add(*server_timing(result.metadata))
+    response.headers[VERSION_HEADER] = str(version.number)
     return response
 
 

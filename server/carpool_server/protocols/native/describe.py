@@ -22,6 +22,7 @@ def list_models(registry: Registry, payload: bytes) -> bytes:
 def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -> bytes:
     request = wire.parse(pb.DescribeModelRequest, payload)
     number = request.version if request.HasField("version") else None
+    registry.open(request.model)
     resolve = registry.resolve if request.even_if_unready else registry.resolve_ready
     version = resolve(request.model, number, request.label)
     response = pb.DescribeModelResponse(

@@ -15,11 +15,13 @@ from carpool_batching.wrappers.measuring import MeasuredResult
 from carpool_server.backends.text.parameters import CUT_LEFT, RAW
 from carpool_server.protocols.common.json_body import dumps, off_loop, parse_object, read_body
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.question import VERSION_HEADER
 from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.text import fields
 from carpool_server.protocols.text.catalog import TASKS, Catalog, TextModel
 from carpool_server.protocols.text.errors import BadField
 from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.registry import Unopened
 from carpool_server.serving.request_ids import HTTP_HEADER
 from carpool_server.transports.errors import for_the_caller
 
@@ -80,7 +82,11 @@ class Exchange:
             self._size = len(body)
             self.body = await off_loop(len(body), parse_object, body)
             del body
-        reply = await codec(self)
+        try:
+            reply = await codec(self)
+        except Unopened as error:  # A codec finds its model before it does anything else.
+            await error.version.room.until_open()
+            reply = await codec(self)
         text = await self.off_loop(dumps, reply)
         return web.Response(body=text, content_type="application/json", headers=self._headers)
 
@@ -149,7 +155,7 @@ class Exchange:
     def _answer(self, result: Result, model: TextModel, lengths: Sequence[RowLength]) -> Answer:
         tokens = sum([length.elements for length in lengths])
         truncated = [place for place, length in enumerate(lengths) if length.was_cut]
-        self._headers = {"x-compute-tokens": str(tokens)}
+        self._headers = {"x-compute-tokens": str(tokens), VERSION_HEADER: str(model.version.number)}
         self._headers.update([server_timing(result.metadata)])
         if truncated:
             self._headers["x-truncated-inputs"] = str(len(truncated))

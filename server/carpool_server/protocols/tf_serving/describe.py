@@ -15,6 +15,7 @@ SIGNATURE_DEF = "signature_def"
 _STATES = {
     State.LOADING: "LOADING",
     State.READY: "AVAILABLE",
+    State.SLEEPING: "AVAILABLE",
     State.UNLOADING: "UNLOADING",
     State.UNLOADED: "END",
     State.FAILED: "END",

@@ -6,7 +6,7 @@ from typing import Any
 
 from carpool_batching import CancellationToken, Result, SessionError
 from carpool_batching.core.layout import Buffer
-from carpool_batching.core.task import Outcome
+from carpool_batching.core.task import CallbackTask, Outcome, Plan, Task
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.question import answer_with
 from carpool_server.protocols.tf_serving import apis, describe, messages
@@ -26,9 +26,9 @@ from carpool_server.protocols.tf_serving.multi_inference import (
 )
 from carpool_server.protocols.tf_serving.predict import PredictDecoder
 from carpool_server.serving.gateway import Header
-from carpool_server.serving.registry import NotLoaded, UnknownVersion
+from carpool_server.serving.registry import NotLoaded, UnknownVersion, Unopened
 from carpool_server.serving.served import ServedVersion
-from carpool_server.transports.calls import Call, Endpoints
+from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
 from carpool_server.transports.errors import for_the_caller
 
 
@@ -37,12 +37,18 @@ def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> End
     prediction = f"/{messages.PREDICTION_SERVICE.full_name}/"
     model = f"/{messages.MODEL_SERVICE.full_name}/"
     reload = model + "HandleReloadConfigRequest"
+    methods: dict[str, UnaryHandler] = {
+        apis.CLASSIFY: partial(inference.on_examples, CLASSIFICATION),
+        apis.REGRESS: partial(inference.on_examples, REGRESSION),
+        apis.MULTI_INFERENCE: inference.multi_inference,
+    }
+    predict: UnaryHandler = partial(answer_with, PredictDecoder(front).decode)
+    if front.options.check_method_names:
+        predict = partial(_once_open, front, predict)
     return Endpoints(
         hot={
-            prediction + apis.PREDICT: partial(answer_with, PredictDecoder(front).decode),
-            prediction + apis.CLASSIFY: partial(inference.on_examples, CLASSIFICATION),
-            prediction + apis.REGRESS: partial(inference.on_examples, REGRESSION),
-            prediction + apis.MULTI_INFERENCE: inference.multi_inference,
+            prediction + apis.PREDICT: predict,
+            **{prediction + api: partial(_once_open, front, h) for api, h in methods.items()},
         },
         cold={
             prediction + apis.METADATA: partial(_metadata, front),
@@ -52,6 +58,29 @@ def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> End
         services=[messages.PREDICTION_SERVICE, messages.MODEL_SERVICE],
         management={reload},
     )
+
+
+def _once_open(
+    front: Front, handler: UnaryHandler, call: Call, payload: bytes
+) -> CancellationToken | None:
+    """For a method that needs the model's signatures to read its request."""
+
+    def fail(outcome: Outcome) -> None:
+        assert isinstance(outcome, SessionError)
+        call.fail(outcome)
+
+    def resume(task: Task) -> None:
+        if work := handler(call, payload):
+            task.on_cancel(work.cancel)
+        front.gateway.wake()
+
+    try:
+        return handler(call, payload)
+    except Unopened as error:
+        room = error.version.room
+    task = CallbackTask(Plan(layout=(), fetches=(), nbytes=len(payload)), (), fail, call.deadline)
+    room.enter(task, resume)
+    return task
 
 
 class _Inference:
@@ -95,7 +124,8 @@ class _Inference:
         """A header for each task. They name one version, so a swap cannot come between them."""
         headers = []
         with self._front.arrival(header) as arrival:
-            version = self._front.resolve(header)
+            share = self._front.gateway.registry.pick(header.model, header.version, header.label)
+            version = share.served if share else self._front.resolve(header)
             for signature, method in tasks:
                 arrival.header = header = header._replace(signature=signature)
                 fetches = self._front.fetches(version, signature, method)
@@ -151,6 +181,7 @@ def _metadata(front: Front, payload: bytes) -> bytes:
     try:
         request: Any = wire.parse(messages.GetModelMetadataRequest, payload)
         header = header_for(header.api, request)
+        front.gateway.registry.open(header.model)
         response = describe.model_metadata(front.resolve(header), list(request.metadata_field))
     except SessionError as error:
         raise front.failed(header, error, submitted=False) from None

@@ -16,6 +16,7 @@ from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.json_templates import Meaning, Teaching
 from carpool_server.protocols.common.limits import check_decoded_size
+from carpool_server.protocols.common.question import VERSION_HEADER
 from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.common.uploads import upload_feeds, upload_spec
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
@@ -25,7 +26,7 @@ from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESS
 from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
 from carpool_server.protocols.tf_serving.json_bundles import PredictJsonQuestion
 from carpool_server.serving.gateway import Header
-from carpool_server.serving.registry import ModelEntry
+from carpool_server.serving.registry import ModelEntry, Unopened
 from carpool_server.serving.request_ids import HTTP_HEADER
 from carpool_server.transports.errors import for_the_caller
 
@@ -90,6 +91,8 @@ class _Rest:
         if path["verb"]:
             return await self._infer(header, request)
         try:
+            if path["metadata"]:
+                await self._registry.opened(header.model)
             reply = self._metadata(header) if path["metadata"] else self._status(header)
         except SessionError as error:
             raise self._front.failed(header, error, submitted=False) from None
@@ -101,6 +104,7 @@ class _Rest:
         started, request_id = monotonic(), request.headers.get(HTTP_HEADER, "")
         lessons = self._teaching.begin(request)
         with self._front.arrival(header, request_id) as arrival:
+            await self._registry.opened(header.model, started + self._options.rest_timeout_s)
             self._front.resolve(header)  # A body for no model is not worth parsing.
             body = await read_body(request)
             kind = request.headers.get(hdrs.CONTENT_TYPE, "")
@@ -112,7 +116,7 @@ class _Rest:
         del body  # It is many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
-            result, _ = await self._front.gateway.run(header, buffers, deadline, request_id)
+            result, version = await self._front.gateway.run(header, buffers, deadline, request_id)
             size = sum(map(len, result.buffers))
             text = await off_loop(size, lambda: dumps(reply(result)))
         except SessionError as error:
@@ -120,6 +124,7 @@ class _Rest:
         self._front.succeeded(header, monotonic() - started, result.metadata)
         response = web.Response(body=text, content_type="application/json")
         response.headers.add(*server_timing(result.metadata))
+        response.headers[VERSION_HEADER] = str(version.number)
         return response
 
     def _read(self, arrival: Arrival, content_type: str, body: bytes) -> _Inference:
@@ -165,7 +170,13 @@ class _Rest:
     def _status(self, header: Header) -> dict[str, Any]:
         if not header.model:
             return {"models": [_listed(e) for _, e in sorted(self._registry.entries.items())]}
-        number = self._front.resolve(header).number if header.label else header.version
+        number = header.version
+        if header.label:
+            try:
+                number = self._front.resolve(header).number
+            except Unopened:
+                self._registry.check_ready(header.model, label=header.label)
+                number = self._registry.entry(header.model).labels.get(header.label)
         status = _as_json(describe.model_status(self._registry, header.model, number))
         if self._options.tell_readiness and number is None:
             status |= {"name": header.model, "ready": self._is_ready(header.model)}
@@ -173,7 +184,7 @@ class _Rest:
 
     def _is_ready(self, model: str) -> bool:
         try:
-            self._registry.resolve_ready(model)
+            self._registry.check_ready(model)
         except SessionError:
             return False
         return not self._front.gateway.draining
