@@ -246,6 +246,9 @@ def test_its_requests_can_be_pasted_and_tried(tmp_path, visit, size):
         curl, python = page.locator(".copyable code").all_inner_texts()
         assert "2.5" in subprocess.check_output(curl, shell=True, text=True)
         assert "2.5" in subprocess.check_output([sys.executable, "-c", python], text=True)
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page.get_by_label("Copy the curl request").click()
+        assert page.evaluate("navigator.clipboard.readText()") == curl
         page.get_by_text("Send").click()
         expect(page.locator(".answer")).to_contain_text("2.5")
         (box := page.get_by_label("Request to try")).fill('{"inputs": {"w": 1}}')

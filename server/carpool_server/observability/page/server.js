@@ -46,6 +46,8 @@ const failureLine = (what, why, secondsAgo) =>
   html("p", { class: "failure" }, html("span", { class: secondsAgo < 60 ? "bad" : "quiet" }, what),
     quiet(`, last ${age(secondsAgo)} ago`), why && `: ${why}`);
 
-const failureLines = (failures, now) =>
-  failures.map(({ status, count, time, reason, version }) =>
-    failureLine(`${amount(count)} failed as ${status}`, version == null ? reason : `v${version}: ${reason}`, now - time));
+const failureLines = (failures, now, shownVersion) =>
+  failures.map(({ status, count, time, reason, version }) => {
+    const where = version != null && version !== shownVersion ? ` (on v${version})` : "";
+    return failureLine(`${amount(count)} failed as ${status}`, reason + where, now - time);
+  });

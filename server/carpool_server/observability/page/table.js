@@ -8,6 +8,7 @@ function rowsOf(model) {
   const live = model.versions.filter(({ state }) => state !== "unloaded");
   const serving = live.filter(({ state }) => state === "ready").map(({ version }) => `v${version}`);
   const none = { state: model.error ? "failed" : model.versions.length ? "unloaded" : "loading" };
+  const rowFor = (failure) => Math.max(0, live.findIndex(({ version }) => version === failure.version));
   const still = (text) => (serving.length ? `${text}\n` : "");
   return (live.length ? live : [none]).map((version, i) => {
     const isOldCopy = version.state === "ready" && version.error;
@@ -23,7 +24,7 @@ function rowsOf(model) {
       state: version.withdrawn ? "withdrawn" : isOldCopy ? "old copy" : version.state,
       requests_per_second: plusUnserved(version.requests_per_second),
       failures_per_second: plusUnserved(version.failures_per_second),
-      failures: i === 0 ? model.failures : [],
+      failures: model.failures.filter((failure) => rowFor(failure) === i),
       errors: [
         i === 0 && model.error && model.error !== version.error &&
           still(`The old copy of ${asBefore}, in spite of this:`) + model.error,
@@ -117,7 +118,7 @@ class Body {
     while (this.brief.cells.length > 1) this.brief.deleteCell(1);
     this.brief.append(...briefCells(row));
     const errors = row.errors.map((error) => html("pre", { class: "bad" }, error));
-    const failures = row.failures.length > 0 && html("div", {}, failureLines(row.failures, server.time));
+    const failures = row.failures.length > 0 && html("div", {}, failureLines(row.failures, server.time, row.version));
     const inDetail = open && Boolean(row.slowest);
     const more = inDetail ? details(row, server.time, byId("minutes").value) : [];
     this.more.replaceChildren(...[...errors, failures, ...more].filter(Boolean));
