@@ -14,6 +14,7 @@ from carpool_batching import PoolOptions, Scheduler
 from carpool_server.dropin.tf_serving.model_config import Reloader
 from carpool_server.dropin.triton.metrics import TritonCollector
 from carpool_server.dropin.triton.reader import TRITON_READER
+from carpool_server.models.lifecycle.memory import IdleTrimmer
 from carpool_server.models.manager import LoadHooks, ModelManager
 from carpool_server.models.sources import Source
 from carpool_server.observability.access_log import log_requests, log_turned_away
@@ -27,6 +28,7 @@ from carpool_server.protocols import kserve, mlflow, native, openapi, text, tf_s
 from carpool_server.protocols.standard.health import HealthService
 from carpool_server.protocols.standard.reflection import reflection_endpoints
 from carpool_server.serving.access import Access
+from carpool_server.serving.answer_sizes import largest_for_one_row
 from carpool_server.serving.following import knowing_callers
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
@@ -177,6 +179,7 @@ class Server:
             on_departures=self.gateway.drop_departed,
             turn_took=self.monitor.stalls.on_lane_turn,
             turned_away=self._turned_away.count,
+            largest_answer=lambda: largest_for_one_row(self.registry.served_versions()),
         )
         self.ports = open_ports(self.settings, endpoints, hooks, self._listening)
         self.registry.on_new_specs(self.ports.models_changed)
@@ -185,7 +188,7 @@ class Server:
         self.ports.start()
         self.health.lane_stalled_seconds = self.ports.stalled_seconds
         self.access.start(on_revoked=self.ports.tokens_revoked)
-        self.monitor.start()
+        self.monitor.start(IdleTrimmer().tick)
         if self._tracing:
             self._tracing.start()
 

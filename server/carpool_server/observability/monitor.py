@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic, process_time
 from typing import NamedTuple
 
@@ -49,7 +49,8 @@ class Monitor:
         self._minute_began = self.started
         self._registry.on_change(self._note_versions)
 
-    def start(self) -> None:
+    def start(self, on_tick: Callable[[float], None]) -> None:
+        self._on_tick = on_tick
         gc.callbacks.append(self.stalls.on_gc)
         self._thread.start()
 
@@ -89,7 +90,8 @@ class Monitor:
 
     def _run(self) -> None:
         while not self._stopping.wait(TICK_SECONDS):
-            self.tick(monotonic())
+            self.tick(now := monotonic())
+            self._on_tick(now)
 
     def _read_vitals(self) -> Vitals:
         with self._lock:

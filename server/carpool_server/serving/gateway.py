@@ -26,6 +26,7 @@ from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
 from carpool_batching.core.task import NodeCall, Outcome, Plan, Task, code_and_run
+from carpool_server.serving.answer_sizes import declared_bytes
 from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.failures import NO_MODEL, Failures
 from carpool_server.serving.following import Ended, Follower, Members, the_caller
@@ -72,6 +73,8 @@ class Route(NamedTuple):
     meter: RequestMeter
     header: Header
     gateway: "Gateway"
+    answer_bytes: int | None = None
+    """If the model declares it."""
     share: Share | None = None
     """Set if it is one of several routes that the header's requests are shared among."""
 
@@ -114,7 +117,7 @@ class Request(Task):
 
     def count_outcome(self, outcome: Outcome) -> float:
         """Once for each of its callers. Returns the seconds that it took."""
-        version, _, _, meter, header, gateway, share = self.route
+        version, _, _, meter, header, gateway, _, share = self.route
         meters, seconds = version.meters, monotonic() - self.started
         if isinstance(outcome, Result):
             meter.latency.observe_all([seconds] * self.count)
@@ -351,7 +354,9 @@ class Gateway:
             layout = without_spare_ones(layout, version, signature)
         options = RunOptions(parameters=dict(header.parameters))
         plan = session.prepare(layout, header.fetches, header.targets, options)
-        return Route(version, session, plan, version.meter(header.api, signature), header, self)
+        size = declared_bytes(version.signature(signature).spec, plan.fetches, plan.rows)
+        meter = version.meter(header.api, signature)
+        return Route(version, session, plan, meter, header, self, size)
 
     def _forget_routes(self) -> None:
         self._routes, self._dealers = {}, {}

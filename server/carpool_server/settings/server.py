@@ -91,13 +91,18 @@ class ServerSettings(Table):
         default=128 * MIB,
         description="The largest request, as sent, inflated or decoded; under 2 GiB.",
     )
+    max_bytes_in_flight: Annotated[Bytes, Field(lt=2**63)] = Field(
+        default=512 * MIB,
+        description="The bound on each of: gRPC messages that are arriving, replies that callers "
+        "have not read, and the work of all streams. It is never less than `max_request_bytes`.",
+    )
     max_http_bytes_in_flight: Bytes = Field(
         default=512 * MIB,
         description="Past this sum of HTTP bodies being read or served, more are refused as "
         "UNAVAILABLE. It is never less than `max_request_bytes`.",
     )
     max_connections: Annotated[Count, Field(lt=2**31)] = Field(
-        default=8192, description="Past this many connections to a port, more are closed at once."
+        default=8192, description="Past this many connections to a port, more are turned away."
     )
     max_open_streams: Count = Field(
         default=1024, description="Past this many gRPC streams, more are refused as UNAVAILABLE."

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from carpool_batching import Code, SessionError
 from carpool_server.settings import ServerSettings
+from carpool_server.transports.budgets import StreamBudgets
 from carpool_server.transports.calls import Endpoints, Hooks
 from carpool_server.transports.errors import NotStarted
 
@@ -20,6 +21,7 @@ class Admission:
         self._hooks = hooks
         self._probes = endpoints.probes
         self._max_streams = settings.max_open_streams
+        self.budgets = StreamBudgets(max(settings.max_bytes_in_flight, settings.max_request_bytes))
         self._lock = threading.Lock()  # Guards the rest.
         self._streams: dict[object, tuple[str, str, EndStream]] = {}
         self._counts: Counter[bool] = Counter()  # By whether they are probes.

@@ -10,6 +10,7 @@ from google.protobuf.descriptor import ServiceDescriptor
 
 from carpool_batching import CancellationToken, SessionError
 from carpool_batching.core.layout import Buffer
+from carpool_server.transports.budgets import StreamBudgets
 
 Headers: TypeAlias = Sequence[tuple[str, str]]
 # Of a request: fixed bytes; a tensor's place in the layout with its length, or with its dtype and
@@ -91,6 +92,7 @@ class Stream(ABC):
     """
 
     deadline: float
+    budgets: StreamBudgets
 
     @abstractmethod
     def header(self, name: str) -> str:
@@ -195,6 +197,8 @@ class Hooks:
     turn_took: Callable[[float], None]
     turned_away: Callable[[str], None]
     """Gets the reason for each call that was refused unread."""
+    largest_answer: Callable[[], int]
+    """In bytes, for one row of any model that is served."""
 
 
 class Ports(ABC):

@@ -24,6 +24,10 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.used().saturating_add(bytes) <= self.most
+    }
+
     pub fn is_exceeded(&self) -> bool {
         self.used() > self.most
     }

@@ -2,7 +2,7 @@
 
 use crate::status::{INTERNAL, RESOURCE_EXHAUSTED, Status, UNIMPLEMENTED};
 use bytes::{Buf, Bytes};
-use flate2::read::{GzDecoder, ZlibDecoder};
+use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use std::io::Read;
 use std::time::Duration;
 
@@ -115,7 +115,7 @@ impl Encoding {
             Self::Identity => {
                 return Err(Status::new(INTERNAL, "a compressed message has no grpc-encoding"));
             }
-            Self::Gzip => Box::new(GzDecoder::new(data)),
+            Self::Gzip => Box::new(MultiGzDecoder::new(data)),
             Self::Deflate => Box::new(ZlibDecoder::new(data)),
         };
         let mut inflated = Vec::new();

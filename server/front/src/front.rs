@@ -3,6 +3,7 @@
 use crate::budget::Budget;
 use crate::http::Backends;
 use crate::inbox::{Answer, Caller, Event, Inbox};
+use crate::replies::Replies;
 use crate::status::{INTERNAL, Status};
 use crate::template::Templates;
 use bytes::Bytes;
@@ -65,7 +66,7 @@ pub struct Front {
     /// For what must be answered even if that thread is stuck.
     pub cold: Inbox,
     pub arriving: Arc<Budget>,
-    pub unread: Arc<Budget>,
+    pub replies: Arc<Replies>,
     pub backends: Backends,
     pub streams_opened: AtomicU64,
     /// Each listener and each connection holds a receiver, so `closed` waits for them all.
@@ -85,9 +86,9 @@ impl Front {
         let front = Arc::new(Self {
             templates: Templates::default(),
             hot: Inbox::default(),
-            cold: Inbox::default(),
+            cold: Inbox::eager(),
             arriving: Budget::new(settings.max_bytes_in_flight),
-            unread: Budget::new(settings.max_bytes_in_flight),
+            replies: Replies::new(settings.max_bytes_in_flight),
             backends: Backends::default(),
             streams_opened: AtomicU64::new(0),
             phase: watch::Sender::new(Phase::Serving),
@@ -128,7 +129,6 @@ impl Front {
 
     pub fn end_turn(&self) {
         self.hot.end_turn();
-        self.cold.end_turn();
     }
 
     /// For any thread. One wake-up serves them all.

@@ -1,11 +1,12 @@
 //! gRPC calls, over HTTP/2.
 
 use crate::body::{Body, Rest, next_chunk};
-use crate::budget::Share;
+use crate::budget::{Share, UNCOUNTED_BYTES};
 use crate::framing::{self, Deframer, Encoding};
 use crate::front::{Front, Kind, unanswered};
 use crate::inbox::{Answer, Caller, Command, Event};
 use crate::listener::{Connection, Socket};
+use crate::mending::{Mended, Mender};
 use crate::status::*;
 use bytes::Bytes;
 use hyper::body::{Frame, Incoming};
@@ -46,6 +47,7 @@ pub async fn await_preface(socket: Box<dyn Socket>) -> Option<Box<dyn Socket>> {
 pub async fn serve(connection: &Arc<Connection>, socket: Box<dyn Socket>) {
     // Boxed, because hyper moves a call's future several times, and this one is large.
     let service = service_fn(|request| Box::pin(respond(connection.clone(), request)));
+    let socket = Mended(socket, Mender::new(connection.port.is_unix));
     let speaking = http2::Builder::new(TokioExecutor::new())
         .timer(TokioTimer::new())
         .auto_date_header(false)
@@ -98,7 +100,11 @@ async fn call(connection: &Arc<Connection>, request: Request<Incoming>) -> Resul
         .get(path)
         .ok_or_else(|| Status::new(UNIMPLEMENTED, "there is no such method"))?;
     let encoding = Encoding::named(headers.get(ENCODING).map(HeaderValue::as_bytes))?;
-    let reader = Reader { body, encoding, chunk: Bytes::new(), deframer: Deframer::default() };
+    // Anyone may call a probe, and must not be able to take the room for others' messages.
+    let is_probe = kind != Kind::Hot && settings.probes.contains(path);
+    let most = settings.max_request_bytes.min(if is_probe { UNCOUNTED_BYTES } else { usize::MAX });
+    let reader =
+        Reader { body, encoding, most, chunk: Bytes::new(), deframer: Deframer::default() };
     if kind == Kind::Stream {
         return Ok(open_stream(connection.clone(), path.into(), deadline, headers, reader));
     }
@@ -118,18 +124,21 @@ async fn unary(
     mut reader: Reader,
 ) -> Result<Body, Status> {
     let front = connection.front();
-    connection.room_for_replies().await;
     let patience = front.settings.read_timeout;
-    let (message, share) = timeout(patience, reader.next(front))
+    let (message, mut share) = timeout(patience, reader.next(front))
         .await
         .map_err(|_| {
-            let seconds = patience.as_secs_f64();
-            let text = format!(
-                "the message did not arrive within the server's read_timeout_s of {seconds}"
-            );
-            Status::new(if kind == Kind::Hot { DEADLINE_EXCEEDED } else { CANCELLED }, text)
+            too_slow(if kind == Kind::Hot { DEADLINE_EXCEEDED } else { CANCELLED }, patience)
         })??
         .ok_or_else(|| Status::new(INVALID_ARGUMENT, "the call ended without a request message"))?;
+    let length = message.len();
+    let expected = if kind == Kind::Hot { front.replies.expected(length) } else { 0 };
+    let _promise = match expected > UNCOUNTED_BYTES {
+        true => Some(Box::pin(connection.account.promise(expected)).await),
+        false => None,
+    };
+    // No queue of Python's counts the message of a cold method.
+    let _held = (kind == Kind::Cold).then(|| std::mem::take(&mut share));
     let inbox = if kind == Kind::Hot { &front.hot } else { &front.cold };
     let answer = inbox.exchange(|answer| {
         let fitted =
@@ -142,6 +151,9 @@ async fn unary(
     });
     match answer.await {
         Some(Answer::Message(reply)) => {
+            if kind == Kind::Hot {
+                front.replies.note(length, reply.len());
+            }
             Ok(Body::new(connection.reply(reply), Rest::Trailers(Status::default().into_headers())))
         }
         Some(Answer::Status(status)) => Err(status),
@@ -165,13 +177,13 @@ fn open_stream(
         let (reads, mut may_read) = mpsc::unbounded_channel();
         let reading = async {
             while may_read.recv().await.is_some() {
-                connection.room_for_replies().await;
-                match reader.next(&front).await {
+                match reader.next_of_many(&front).await {
                     Ok(Some((message, share))) => {
                         front.hot.push(Event::Message { stream, message, share })
                     }
                     Ok(None) => front.hot.push(Event::End(stream)),
-                    Err(status) => return status,
+                    // Without the trailer that says that nothing ran: earlier messages may have.
+                    Err(status) => return Status::new(status.code, status.message),
                 }
             }
             unanswered()
@@ -199,6 +211,7 @@ fn open_stream(
         };
         drop(frames.send(Frame::trailers(status.into_headers())));
         front.hot.push(Event::Closed(stream));
+        reader.deframer = Deframer::default(); // No share counts it any longer.
         // Dropping the request's body early would reset the stream under its last messages.
         frames.closed().await;
         drop(reader);
@@ -209,21 +222,34 @@ fn open_stream(
 struct Reader {
     body: Incoming,
     encoding: Encoding,
+    most: usize,
     chunk: Bytes,
     deframer: Deframer,
 }
 
 impl Reader {
+    /// A stream may be silent for any time, but not inside a message, whose bytes others need.
+    async fn next_of_many(&mut self, front: &Arc<Front>) -> Result<Option<(Bytes, Share)>, Status> {
+        while self.chunk.is_empty() {
+            let Some(chunk) = next_chunk(&mut self.body).await else { return Ok(None) };
+            self.chunk = chunk.map_err(|_| gone())?;
+        }
+        let patience = front.settings.read_timeout;
+        timeout(patience, self.next(front))
+            .await
+            .map_err(|_| too_slow(DEADLINE_EXCEEDED, patience))?
+    }
+
     /// The next message, and its share of what may be arriving. `None` at the end.
     async fn next(&mut self, front: &Arc<Front>) -> Result<Option<(Bytes, Share)>, Status> {
-        let (mut share, most) = (Share::default(), front.settings.max_request_bytes);
+        let (mut share, most) = (Share::default(), self.most);
         let message = loop {
             if let Some(message) = self.deframer.take(&mut self.chunk, most)? {
                 break message;
             }
             hold(front, &mut share, self.deframer.held_bytes())?;
             self.chunk = match next_chunk(&mut self.body).await {
-                Some(chunk) => chunk.map_err(|_| Status::new(CANCELLED, "the caller has gone"))?,
+                Some(chunk) => chunk.map_err(|_| gone())?,
                 None if self.deframer.is_between_messages() => return Ok(None),
                 None => return Err(Status::new(INTERNAL, "the call ended inside a message")),
             };
@@ -250,6 +276,17 @@ fn hold(front: &Front, share: &mut Share, bytes: usize) -> Result<(), Status> {
     let text =
         format!("{most} bytes of requests are arriving, which is the server's max_bytes_in_flight");
     Err(front.turn_away("bytes", UNAVAILABLE, text))
+}
+
+fn too_slow(code: u8, patience: Duration) -> Status {
+    let seconds = patience.as_secs_f64();
+    let text =
+        format!("the message did not arrive within the server's read_timeout_s of {seconds}");
+    Status::new(code, text)
+}
+
+fn gone() -> Status {
+    Status::new(CANCELLED, "the caller has gone")
 }
 
 fn expired() -> Status {

@@ -126,6 +126,7 @@ async fn may_fit(front: &Front, head: &Parts, body: &Incoming) -> bool {
         && body.size_hint().exact().is_some_and(|length| length <= most)
         && front.may_fit_a_template(&head.headers)
         && front.templates.has_any_for(head.uri.path())
+        && !front.settings.methods.contains_key(head.uri.path()) // Those templates are gRPC's.
         && front.check_token(head.uri.path(), &head.headers, false).await.is_ok()
 }
 

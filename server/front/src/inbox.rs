@@ -107,9 +107,15 @@ struct State {
 pub struct Inbox {
     state: Mutex<State>,
     due: Condvar,
+    is_eager: bool,
 }
 
 impl Inbox {
+    /// One whose thread is woken at once. A lone probe would wait for ever for a pause in the load.
+    pub fn eager() -> Self {
+        Self { is_eager: true, ..Self::default() }
+    }
+
     pub fn push(&self, event: Event) {
         self.add(|turn| turn.events.push(event));
     }
@@ -158,7 +164,7 @@ impl Inbox {
         change(&mut state.turn);
         let began = *state.began.get_or_insert(now);
         drop(state);
-        if now.saturating_duration_since(began) > LONGEST_TURN {
+        if self.is_eager || now.saturating_duration_since(began) > LONGEST_TURN {
             self.end_turn();
         }
     }

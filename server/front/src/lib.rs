@@ -6,8 +6,10 @@
 //! | Module | Job |
 //! |---|---|
 //! | `listener`, `tls` | Accept connections, and end them for their number, idleness or age |
-//! | `grpc`, `framing`, `http` | One call or request, from its headers to its reply |
+//! | `grpc`, `framing`, `mending`, `http` | One call or request, from its headers to its reply |
 //! | `template`, `numbers`, `reply` | Messages to tensors, and tensors to replies |
+//! | `budget`, `replies`, `fields` | Count what callers make the server hold |
+//! | `load` | The calls of `carpool bench` |
 //! | `inbox` | What waits for Python |
 //! | `python` | The boundary. No other module, and none of this crate's threads, takes the GIL |
 
@@ -15,15 +17,19 @@
 
 pub mod body;
 pub mod budget;
+pub mod fields;
 pub mod framing;
 pub mod front;
 pub mod grpc;
 pub mod http;
 pub mod inbox;
 pub mod listener;
+pub mod load;
+pub mod mending;
 pub mod numbers;
 #[cfg(feature = "python")]
 mod python;
+pub mod replies;
 pub mod reply;
 pub mod status;
 pub mod template;

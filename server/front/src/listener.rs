@@ -1,12 +1,14 @@
 //! Accepts connections, makes room for them or turns them away, and says when each should end.
 
-use crate::budget::{Budget, Share, UNCOUNTED_BYTES};
+use crate::budget::UNCOUNTED_BYTES;
 use crate::front::{Front, Phase};
 use crate::inbox::Event;
+use crate::replies::Account;
 use crate::{grpc, http};
 use bytes::Bytes;
 use parking_lot::Mutex;
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -20,17 +22,16 @@ use tokio_rustls::TlsAcceptor;
 
 // On a full port, a connection that has had no request for this long gives way to a new one.
 const IDLE_ON_A_FULL_PORT: Duration = Duration::from_secs(2);
-// If none has, this many more are let in, briefly, and for probes alone.
+// If none has, this many more are let in, briefly, and for probes alone. The oldest of them gives
+// way, or callers who keep trying would take them all.
 const PLACES_FOR_PROBES: usize = 16;
 const TIME_FOR_A_PROBE: Duration = Duration::from_secs(1);
 // Finding the idle ones takes a pass over all, so several are noted at a time, and not often.
 const SEARCH_EVERY: Duration = Duration::from_millis(100);
 // A connection that has been told to close, and has no call, gets this long to do so.
 const LINGER: Duration = Duration::from_secs(1);
-// A connection with this much unread is not read until it has less.
-const MOST_UNREAD_BYTES: usize = 64 << 20;
-// While too much is unread in all, one that reads none of its replies for this long is closed.
-const STALLED: Duration = Duration::from_secs(5);
+// A gRPC client that has no call may take seconds to notice, and would fail its next one.
+const LINGER_FOR_GRPC: Duration = Duration::from_secs(20);
 
 pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
@@ -67,6 +68,7 @@ impl Listener {
 pub struct Port {
     pub front: Arc<Front>,
     pub is_grpc: bool,
+    pub is_unix: bool,
     pub tls: Option<TlsAcceptor>,
     pub demands_certificate: bool,
     pub connections: Mutex<HashMap<u64, Arc<Connection>>>,
@@ -75,6 +77,7 @@ pub struct Port {
 impl Port {
     pub async fn serve(self: Arc<Self>, listener: Listener, mut phase: watch::Receiver<Phase>) {
         let (mut idle, mut next_search, mut refused) = (Vec::new(), Instant::now(), 0u64);
+        let mut for_probes = VecDeque::<Arc<Connection>>::new();
         let (front, name) = (&self.front, if self.is_grpc { "gRPC" } else { "HTTP" });
         for number in 0.. {
             let accepted = tokio::select! {
@@ -83,7 +86,9 @@ impl Port {
                 accepted = listener.accept() => accepted,
                 _ = phase.wait_for(|phase| *phase != Phase::Serving) => return,
             };
-            let (settings, open) = (&front.settings, self.connections.lock().len());
+            for_probes.retain(|connection| !connection.is_leaving.load(Relaxed));
+            let settings = &front.settings;
+            let open = self.connections.lock().len().saturating_sub(for_probes.len());
             let excess = match &accepted {
                 // The system gives out the lowest free number, so all below this one are in use.
                 Ok((descriptor, _)) => (open + 1).saturating_sub(settings.max_connections).max(
@@ -113,8 +118,14 @@ impl Port {
                         let text = format!("The {name} port has {limit}; {refused} refused so far");
                         front.cold.push(Event::Warning(text));
                     }
-                    if has_room || excess <= PLACES_FOR_PROBES {
+                    let is_crowded =
+                        for_probes.len() >= PLACES_FOR_PROBES || excess > PLACES_FOR_PROBES;
+                    if has_room || !is_crowded || for_probes.pop_front().is_some_and(|c| c.evict())
+                    {
                         let connection = Connection::new(self.clone(), !has_room);
+                        if !has_room {
+                            for_probes.push_back(connection.clone());
+                        }
                         self.connections.lock().insert(number, connection.clone());
                         tokio::spawn(connection.serve(number, socket, phase.clone()));
                     }
@@ -139,11 +150,11 @@ pub struct Connection {
     /// It came to a full port.
     pub is_for_probes: bool,
     pub has_certificate: AtomicBool,
+    pub account: Arc<Account>,
+    /// It has been told to give way, or has ended, and so has no place to give.
+    is_leaving: AtomicBool,
     /// How many calls it has, and when one last ended.
     activity: Mutex<(usize, Instant)>,
-    unread: Arc<Budget>,
-    last_read: Mutex<Instant>,
-    was_read: Notify,
     evicted: Notify,
 }
 
@@ -157,39 +168,15 @@ impl Drop for Busy {
     }
 }
 
-/// A reply, until the last of it has been written to the socket.
-struct Unread<F: FnMut()> {
-    data: Vec<u8>,
-    shares: [Share; 2],
-    busy: Busy,
-    on_written: F,
-}
-
-impl<F: FnMut()> AsRef<[u8]> for Unread<F> {
-    fn as_ref(&self) -> &[u8] {
-        &self.data
-    }
-}
-
-impl<F: FnMut()> Drop for Unread<F> {
-    fn drop(&mut self) {
-        self.shares = Default::default();
-        *self.busy.0.last_read.lock() = Instant::now();
-        self.busy.0.was_read.notify_waiters();
-        (self.on_written)();
-    }
-}
-
 impl Connection {
     fn new(port: Arc<Port>, is_for_probes: bool) -> Arc<Self> {
         Arc::new(Self {
+            account: Account::new(&port.front.replies),
+            is_leaving: AtomicBool::new(false),
             port,
             is_for_probes,
             has_certificate: AtomicBool::new(false),
             activity: Mutex::new((0, Instant::now())),
-            unread: Budget::new(MOST_UNREAD_BYTES),
-            last_read: Mutex::new(Instant::now()),
-            was_read: Notify::new(),
             evicted: Notify::new(),
         })
     }
@@ -211,35 +198,13 @@ impl Connection {
     pub fn reply_then(
         self: &Arc<Self>,
         data: Vec<u8>,
-        on_written: impl FnMut() + Send + 'static,
+        mut on_written: impl FnMut() + Send + 'static,
     ) -> Bytes {
-        if self.unread.used() == 0 {
-            *self.last_read.lock() = Instant::now();
-        }
-        let mut shares: [Share; 2] = Default::default();
-        shares[0].grow_to(&self.unread, data.len());
-        if !shares[1].grow_to(&self.front().unread, data.len()) {
-            let all = self.port.connections.lock();
-            let stalled = all
-                .values()
-                .filter(|c| c.unread.used() > 0 && c.last_read.lock().elapsed() > STALLED);
-            stalled.for_each(|connection| connection.evicted.notify_one());
-        }
-        Bytes::from_owner(Unread { data, shares, busy: self.busy(), on_written })
-    }
-
-    /// Holds back a caller that does not read its replies, and nobody else.
-    pub async fn room_for_replies(&self) {
-        let is_behind = || {
-            self.unread.used() > 0
-                && (self.unread.is_exceeded() || self.front().unread.is_exceeded())
-        };
-        while is_behind() {
-            let was_read = self.was_read.notified();
-            if is_behind() {
-                was_read.await;
-            }
-        }
+        let busy = self.busy();
+        self.account.reply(data, move || {
+            let _until_now = &busy;
+            on_written();
+        })
     }
 
     fn idle_for(&self) -> Duration {
@@ -248,11 +213,13 @@ impl Connection {
     }
 
     fn give_way(&self) -> bool {
-        let is_idle = self.idle_for() >= IDLE_ON_A_FULL_PORT;
-        if is_idle {
-            self.evicted.notify_one();
-        }
-        is_idle
+        self.idle_for() >= IDLE_ON_A_FULL_PORT && self.evict()
+    }
+
+    /// Whether that frees a place.
+    fn evict(&self) -> bool {
+        self.evicted.notify_one();
+        !self.is_leaving.swap(true, Relaxed)
     }
 
     async fn serve(
@@ -269,9 +236,11 @@ impl Connection {
             biased;
             _ = self.speak(socket) => {}
             _ = self.evicted.notified() => {}
+            _ = self.account.stalled() => {}
             _ = abandoned => {}
             _ = sleep(TIME_FOR_A_PROBE), if self.is_for_probes => {}
         }
+        self.is_leaving.store(true, Relaxed);
         self.port.connections.lock().remove(&number);
     }
 
@@ -289,7 +258,7 @@ impl Connection {
             if self.port.is_grpc { grpc::await_preface(socket).await } else { Some(socket) }
         };
         let draining = async {
-            let _ = self.front().phase.subscribe().wait_for(|phase| *phase != Phase::Serving).await;
+            self.draining().await;
             sleep(LINGER).await;
         };
         let socket = tokio::select! {
@@ -310,9 +279,12 @@ impl Connection {
         say_goodbye: impl FnOnce(Pin<&mut F>),
     ) -> Option<F::Output> {
         let (mut speaking, settings) = (pin!(speaking), &self.front().settings);
+        // Within a tenth either way, so that those who came together do not come back together.
+        let spread = 0.9 + 0.2 * RandomState::new().hash_one(()) as f64 / u64::MAX as f64;
         let age = settings.max_connection_age.filter(|_| self.port.is_grpc);
+        let age = age.map(|age| age.mul_f64(spread));
         let draining = async {
-            let _ = self.front().phase.subscribe().wait_for(|phase| *phase != Phase::Serving).await;
+            self.draining().await;
             if !self.port.is_grpc {
                 // HTTP/1 has no way to say so first, and one more request may be on its way.
                 sleep(LINGER).await;
@@ -330,10 +302,17 @@ impl Connection {
         }
         say_goodbye(speaking.as_mut());
         let lingered = async {
+            if self.port.is_grpc {
+                let _ = timeout(LINGER_FOR_GRPC.min(settings.read_timeout), self.draining()).await;
+            }
             sleep(LINGER).await;
             self.idle(LINGER).await;
         };
         before(speaking, lingered).await
+    }
+
+    async fn draining(&self) {
+        let _ = self.front().phase.subscribe().wait_for(|phase| *phase != Phase::Serving).await;
     }
 
     async fn idle(&self, period: Duration) {

@@ -1,10 +1,13 @@
 """Requests that the compiled transport has learned get what they would get from Python."""
 
+import contextlib
 import gzip
 import http.client
 import json
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import numpy as np
@@ -14,8 +17,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.helper import make_node
 
+from carpool_protos.v1.inference_pb2_grpc import InferenceStub
+from carpool_server import server as server_module
 from carpool_server.protocols.kserve.messages import InferRequest
 from carpool_server.protocols.tf_serving.messages import PredictRequest, PredictResponse
+from carpool_server.serving import access
+from carpool_server.transports.compiled import ports
+from carpool_server.transports.ports import Listening
+from support.certificates import Authority
 from support.models import identity, save_graph, tensor
 from support.scripted import BLAME, eventually, first_output, request, scripted_server
 from support.servers import serving
@@ -226,3 +235,83 @@ def test_what_was_learned_of_one_version_does_not_decode_for_the_next(tmp_path):
         identity(tmp_path / "m/2/model.onnx", "float64", (None, 1))
         server.manager.load("m")
         assert post(server, *sent) == (200, {"predictions": [[0.1234567890123]]})
+
+
+def ask(address, path, body, headers=(), context=None):
+    kind = partial(http.client.HTTPSConnection, context=context) if context else None
+    with contextlib.closing((kind or http.client.HTTPConnection)(address)) as line:
+        line.request("POST", path, body, dict(headers))
+        response = line.getresponse()
+        return response.status, response.read()
+
+
+def test_a_learned_grpc_method_is_no_http_route(taught):
+    message = request(7, id="id-7").SerializeToString()
+    assert ask(taught.server.http_address, "/carpool.v1.Inference/Run", message)[0] in (404, 405)
+    assert 7 not in taught.script.seen
+
+
+def test_only_the_id_of_a_request_is_its_id(tmp_path):
+    inputs = [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]
+    with scripted_server(tmp_path) as scripted:
+        for n in range(2 * LESSONS):
+            body = json.dumps({"id": f"a{n}", "inputs": inputs, "parameters": {"id": "b"}})
+            _, reply = ask(scripted.server.http_address, "/v2/models/m/infer", body)
+            assert json.loads(reply)["id"] == f"a{n}"
+
+
+def test_what_is_learned_needs_a_token_until_that_is_revoked(tmp_path, monkeypatch):
+    monkeypatch.setattr(access, "REREAD_SECONDS", 0.01)
+    monkeypatch.setattr(ports, "usable_cpus", lambda: 16)
+    kept, revoked, tokens = "caller-secret-4f1c", "another-secret-77d0", tmp_path / "tokens"
+    tokens.write_text(f"{kept}\n{revoked}\n")
+    with scripted_server(tmp_path, auth={"tokens_file": tokens}) as scripted:
+
+        def answers(token):
+            given = [("authorization", f"Bearer {token}")] if token else []
+            path, body = "/v1/models/m:predict", '{"inputs": {"x": [1]}}'
+            call = scripted.stub.Run.future(request(1), metadata=given)
+            return call.code(), ask(scripted.server.http_address, path, body, given)[0]
+
+        let_in, refused = (StatusCode.OK, 200), (StatusCode.UNAUTHENTICATED, 401)
+        assert {answers(revoked) for _ in range(LESSONS)} == {let_in}
+        singles = one_by_one(scripted.server, monkeypatch)
+        assert [answers(each) for each in (revoked, "", "x" * 16)] == [let_in, refused, refused]
+        tokens.write_text(kept)
+        eventually(lambda: answers(revoked) == refused)
+        assert (answers(kept), singles) == (let_in, [])
+
+
+def test_what_is_learned_needs_a_certificate_which_no_header_replaces(tmp_path, monkeypatch):
+    authority = Authority(tmp_path)
+    cert, key = authority.issue("server")
+    bare, certified = (ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) for _ in range(2))
+    for context in (bare, certified):
+        context.load_verify_locations(authority.cert)
+    certified.load_cert_chain(*authority.issue("client"))
+    with scripted_server(
+        tmp_path, tls={"cert": cert, "key": key, "client_ca": authority.cert}
+    ) as s:
+        post = partial(ask, s.server.http_address, "/v1/models/m:predict", '{"inputs": {"x": [1]}}')
+        assert {post(context=certified)[0] for _ in range(LESSONS)} == {200}
+        singles = one_by_one(s.server, monkeypatch)
+        for headers in ({}, {"X-Carpool-Certified": "true"}):
+            assert post(headers, bare)[0] == 403
+        assert (post(context=certified)[0], singles) == (200, [])
+
+
+def test_callers_on_a_unix_socket_and_several_threads_get_their_own_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(ports, "usable_cpus", lambda: 16)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(server_module, "Listening", partial(Listening, grpc_socket="./socket"))
+
+    def caller(first):
+        with grpc.insecure_channel(
+            "unix:./socket", [("grpc.use_local_subchannel_pool", 1)]
+        ) as line:
+            values, run = range(first, first + 200), InferenceStub(line).Run
+            calls = [run.future(request(x), PATIENCE, compression=x % 3) for x in values]
+            return [first_output(call.result()) for call in calls] == [[2 * x] for x in values]
+
+    with scripted_server(tmp_path, max_connection_age_s=0.05), ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(caller, range(0, 1600, 200)))

@@ -181,6 +181,40 @@ def test_a_full_port_answers_probes_and_nothing_else(tmp_path, caplog):
             eventually(lambda: caplog.text.count("port has its max_connections of 1") >= 2)
 
 
+def test_callers_who_keep_trying_a_full_port_do_not_crowd_out_a_probe(tmp_path):
+    with scripted_server(tmp_path, max_connections=1) as scripted, contextlib.ExitStack() as stack:
+        stack.enter_context(start_post(scripted, PREDICT, 100, b"{"))
+        for _ in range(40):
+            stack.enter_context(connect(scripted.server.http_address, b""))
+        assert "true" in http_get(scripted.server, "/v2/health/ready")
+
+
+def test_a_connection_that_has_ended_has_no_place_to_give(tmp_path):
+    with scripted_server(tmp_path, max_connections=3) as scripted, contextlib.ExitStack() as stack:
+
+        def occupy():
+            line = http.client.HTTPConnection(scripted.server.http_address)
+            stack.callback(line.close)
+            line.request("GET", "/v2")
+            response = line.getresponse()
+            response.read()
+            return response.status == 200
+
+        idle = [stack.enter_context(connect(scripted.server.http_address, b"")) for _ in range(3)]
+        eventually(occupy)  # One of them gives way, once they have been idle for long enough.
+        for raw in idle:
+            raw.close()
+        for _ in range(2):
+            eventually(occupy)
+        assert not occupy()
+
+
+def test_a_body_far_past_the_limit_gets_its_refusal(tmp_path, lane):
+    with scripted_server(tmp_path, lane=lane, max_request_bytes=100_000) as scripted:
+        status, text = post(scripted, padded(1, 2**25))
+        assert (status, "limit of 100000 bytes" in text) == (429, True)
+
+
 def test_a_client_may_ping_an_idle_connection(lane, monkeypatch):
     """By gRPC's defaults, a third ping within hours earns a GOAWAY."""
     monkeypatch.setattr(grpc_port, "_MIN_PING_INTERVAL_MS", 1)

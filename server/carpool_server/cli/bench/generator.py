@@ -26,7 +26,7 @@ MAX_BYTES_IN_FLIGHT = 2**30
 # Of a step's time. It is not counted: the connection opens, and the server learns the new load.
 _WARM_UP_SHARE = 0.1
 # A request that is due may still be sent this long after its step has ended.
-_GRACE_SECONDS = 0.25
+GRACE_SECONDS = 0.25
 
 Call = Callable[[], Awaitable[Outputs]]
 
@@ -48,8 +48,7 @@ def generate(workload: Workload, step: Step, seed: int) -> Tally:
     selector = _TimedSelector()
     target, requests = workload.target, itertools.cycle(workload.requests)
     how, most_in_flight = {"timeout": workload.timeout, **target.choices}, workload.most_in_flight
-    warm_up = _part(step, _WARM_UP_SHARE)
-    measured = replace(step, seconds=step.seconds - warm_up.seconds)
+    warm_up, measured = parts_of(step)
 
     async def warm_and_measure() -> Tally:
         async with target.connection.open(AsyncClient) as client:
@@ -95,7 +94,7 @@ async def apply_load(call: Call, step: Step, most_in_flight: int, seed: int) -> 
         for due in schedule:
             await asyncio.sleep(due - clock())
             await room.acquire()
-            if clock() > ends + _GRACE_SECONDS:
+            if clock() > ends + GRACE_SECONDS:
                 tally.unsent = 1 + sum(1 for _ in schedule)
                 return
             group.create_task(request(due)).add_done_callback(lambda _: room.release())
@@ -105,25 +104,26 @@ async def apply_load(call: Call, step: Step, most_in_flight: int, seed: int) -> 
             group.create_task(caller())
         if step.rate:
             await arrivals(group, step.rate)
-    tally.seconds = max(clock() - started, _span(step, step.rate) if step.rate else 0)
+    tally.seconds = max(clock() - started, span(step))
     return tally
 
 
 def arrival_times(step: Step, rate: float, seed: int) -> Iterator[float]:
     """As many as the rate asks for, at independent times, as from many callers who never meet."""
-    span = _span(step, rate)
-    count = max(1, round(rate * span))
-    return map(float, np.sort(np.random.default_rng(seed).uniform(0, span, count)))
+    count = max(1, round(rate * span(step)))
+    return map(float, np.sort(np.random.default_rng(seed).uniform(0, span(step), count)))
 
 
-def _span(step: Step, rate: float) -> float:
-    return min(step.seconds, step.max_requests / rate)
+def span(step: Step) -> float:
+    """The time over which its requests are due, if it has a rate."""
+    return min(step.seconds, step.max_requests / step.rate) if step.rate else 0.0
 
 
-def _part(step: Step, share: float) -> Step:
-    return replace(
-        step, seconds=step.seconds * share, max_requests=math.ceil(step.max_requests * share)
-    )
+def parts_of(step: Step) -> tuple[Step, Step]:
+    """Its warm-up, and what is measured."""
+    seconds, count = step.seconds * _WARM_UP_SHARE, math.ceil(step.max_requests * _WARM_UP_SHARE)
+    warm_up = replace(step, seconds=seconds, max_requests=count)
+    return warm_up, replace(step, seconds=step.seconds - seconds)
 
 
 class _TimedSelector(selectors.SelectSelector):

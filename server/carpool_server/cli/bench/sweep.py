@@ -12,7 +12,8 @@ from typing import Any
 
 from carpool_batching import InvalidInput, Tensors, made_up_feeds
 from carpool_client import CarpoolError, Client, DeadlineExceeded, Unavailable
-from carpool_server.cli.bench.generator import Workload, generate
+from carpool_server.cli.bench import compiled, generator
+from carpool_server.cli.bench.generator import Workload
 from carpool_server.cli.bench.tally import Step, Tally
 from carpool_server.cli.common.connecting import Target
 from carpool_server.cli.common.errors import UserError
@@ -54,6 +55,8 @@ def sweep(
     most = workload.most_in_flight * processes
     if any((step.concurrency or 0) > most for step in steps):
         raise UserError(f"at most {most:,} such requests fit in flight; lower --concurrency")
+    addresses = compiled.reachable_addresses(workload.target.connection)
+    generate = partial(compiled.generate, addresses) if addresses else generator.generate
     with _starmap(processes) as run_all:
         overrun = 0.0
         for step in steps:

@@ -68,6 +68,7 @@ class Target:
     number: int
     """What `version` stood for when the model was described."""
     max_request_bytes: int
+    info: ModelInfo
 
     def pinned(self) -> Self:
         return replace(self, version=str(self.number))
@@ -112,6 +113,7 @@ def find_target(
         found.batching_mode,
         info.version,
         info.max_request_bytes,
+        info,
     )
 
 

@@ -13,6 +13,12 @@ from carpool_batching.core.cpus import usable_cpus
 # A collection stops every thread, so it gets no more than this share of the time.
 _SHARE_OF_TIME = 0.01
 
+# A process that uses less than this share of a core is idle.
+_IDLE_SHARE = 0.2
+# With nothing to give back, trimming still visits every free block.
+_SHARE_FOR_TRIMMING = 1e-4
+_LONGEST_PAUSE_SECONDS = 10.0
+
 _LIBC = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -60,6 +66,23 @@ def _count_loads(change: int) -> None:
 def trim_heap() -> None:
     if _IS_GLIBC:
         _LIBC.malloc_trim(0)
+
+
+class IdleTrimmer:
+    """Gives back the heap that a burst has freed, once nobody would wait for fresh pages."""
+
+    def __init__(self) -> None:
+        self._last_tick, self._cpu_seconds = time.monotonic(), time.process_time()
+        self._not_before = 0.0
+
+    def tick(self, now: float) -> None:
+        used = time.process_time() - self._cpu_seconds
+        if used < _IDLE_SHARE * (now - self._last_tick) and now >= self._not_before:
+            started = time.thread_time()
+            trim_heap()
+            pause = (time.thread_time() - started) / _SHARE_FOR_TRIMMING
+            self._not_before = now + min(pause, _LONGEST_PAUSE_SECONDS)
+        self._last_tick, self._cpu_seconds = now, time.process_time()
 
 
 class Sweeper:

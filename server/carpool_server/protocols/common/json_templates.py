@@ -102,6 +102,8 @@ def pieces_of(body: bytes, decode: Decode, data_key: bytes | None = None) -> lis
         holes = _holes(body, data_key, request_id)
         if holes is None or sum(hole.marks is not None for hole in holes) != len(layout):
             return None
+        if sum(hole.marks is None for hole in holes) != bool(request_id):
+            return None  # Another key is named so too, or the id has escapes.
         edges = [0, *(edge for hole in holes for edge in hole[:2]), len(body)]
         skeleton = [body[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
         if sum(map(len, skeleton)) > _MAX_SKELETON_BYTES:
@@ -110,8 +112,7 @@ def pieces_of(body: bytes, decode: Decode, data_key: bytes | None = None) -> lis
         again = decode(b"".join(_interleaved(skeleton, [text.encode() for text in marked])))
     except (SessionError, ValueError):
         return None
-    marked_id = _MARKED_ID if any(hole.marks is None for hole in holes) else request_id
-    if (again[0], *again[2:]) != (layout, marked_id, meaning) or marked_id not in ("", _MARKED_ID):
+    if (again[0], *again[2:]) != (layout, request_id and _MARKED_ID, meaning):
         return None
     arrays = [tensor.view(buffer).ravel() for tensor, buffer in zip(layout, again[1], strict=True)]
     pieces: list[Piece] = []

@@ -18,15 +18,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from carpool_batching import CancellationToken, SessionError, Window
-from carpool_batching.core.task import Task
+from carpool_batching import CancellationToken, Code, SessionError, Window
+from carpool_server.serving.answer_sizes import GUESSED_BYTES
+from carpool_server.serving.gateway import Request, Route
 from carpool_server.transports.calls import Call, Stream, StreamListener, UnaryHandler
 from carpool_server.transports.detour import Detour, LeaveLane, leave_lane
 from carpool_server.transports.errors import SHUTTING_DOWN, for_the_caller
 
 MAX_PARALLEL_CALLS = 1024
-# No more requests start while those running and the answers not yet written come to this much.
+# No more requests start while those running, the answers expected of them and the answers not yet
+# written come to this much.
 MAX_HELD_BYTES = 64 * 2**20
+# What a stream may hold even while all together hold too much. Less than this is not counted.
+OWN_BYTES = 2**19
+# Clients pack messages up to half of this, so theirs are never refused for others' sake.
+UNCOUNTED_MESSAGE_BYTES = 2**21
 # Answers are packed up to this size, which is well within gRPC's default limit of 4 MiB.
 MAX_PACKED_BYTES = 2**20
 # A thousand requests that are each quick enough for the lane may be too slow together.
@@ -70,6 +76,9 @@ class RequestStream(StreamListener):
         self._waiting: deque[bytes] = deque()  # What has not started of the latest message.
         self._deadline = math.inf  # Of that message's requests.
         self._running = self._held_bytes = 0
+        self._expected_bytes = 0  # Of each answer. It rises at once, and falls slowly.
+        self._guessed_for: set[str] = set()
+        self._counted_work = self._counted_message = 0  # Its part of the budgets of all streams.
         self._queue_fits = MAX_PARALLEL_CALLS
         self._reading = True
         self._writing = False
@@ -97,7 +106,8 @@ class RequestStream(StreamListener):
                 size = min(message.num_parallel_calls, MAX_PARALLEL_CALLS)
                 self._window = Window(size, ordered=message.ordered)
             self._reading = False
-            self._waiting.extend(message.requests)
+            if len(payload) <= UNCOUNTED_MESSAGE_BYTES or self._has_room_for(len(payload)):
+                self._waiting.extend(message.requests)
             self._deadline = min(self._stream.deadline, time.monotonic() + message.timeout_seconds)
         self._start_waiting()
 
@@ -118,6 +128,7 @@ class RequestStream(StreamListener):
             self._ending = True
             self._waiting.clear()
             running = self._window.close()
+            self._count()
         for call in running:
             if (work := call.work) is not None:
                 work.cancel()
@@ -176,16 +187,51 @@ class RequestStream(StreamListener):
         except Exception as error:
             call.fail(for_the_caller(error))
             return
-        if isinstance(work, Task):
+        if isinstance(work, Request):
+            self._expect(work.route)
             # Or a stream of requests with many rows would overflow the queue by itself.
             self._queue_fits = work.plan.options.max_queued_rows // work.rows or 1
         if work is not None and self._window.closed:
             work.cancel()
 
+    def _expect(self, route: Route) -> None:
+        size = route.answer_bytes
+        if size is None and route.version.name not in self._guessed_for:
+            self._guessed_for.add(route.version.name)
+            size = GUESSED_BYTES
+        if size and size > self._expected_bytes:
+            with self._lock:
+                self._expected_bytes = max(size, self._expected_bytes)
+
+    def _has_room_for(self, message_bytes: int) -> bool:
+        """Under the lock. If there is none, the stream ends after the answers to earlier ones."""
+        budget = self._stream.budgets.messages
+        budget.add(message_bytes)
+        self._counted_message += message_bytes
+        if budget.is_exceeded:
+            text = f"streams hold {budget.most} bytes of messages, the server's max_bytes_in_flight"
+            self._ending, self._status = True, SessionError(Code.UNAVAILABLE, text)
+        return not self._ending
+
+    def _count(self) -> int:
+        """Under the lock. Brings the budgets up to date, and returns the bytes of its work."""
+        if self._counted_message and not self._waiting:
+            self._stream.budgets.messages.add(-self._counted_message)
+            self._counted_message = 0
+        size = self._held_bytes + self._running * self._expected_bytes
+        counted = size if size >= OWN_BYTES and not self._window.closed else 0
+        if counted != self._counted_work:
+            self._stream.budgets.work.add(counted - self._counted_work)
+            self._counted_work = counted
+        return size
+
     def _admit(self) -> "_StreamedCall | None":
         with self._lock:
-            full = self._held_bytes >= MAX_HELD_BYTES or self._running >= self._queue_fits
+            size = self._count()
+            full = size >= MAX_HELD_BYTES or self._running >= self._queue_fits
             if full or not (self._waiting and self._window.room):
+                return None
+            if size >= OWN_BYTES and self._stream.budgets.work.is_exceeded:
                 return None
             call = _StreamedCall(self, self._waiting.popleft(), self._deadline)
             call.index = self._window.add(call)
@@ -199,6 +245,8 @@ class RequestStream(StreamListener):
         with self._lock:
             self._window.complete(call.index, answer)
             self._running -= 1
+            expected = self._expected_bytes
+            self._expected_bytes = max(len(answer), expected - expected // 8)
             self._held_bytes += len(answer) - len(call.request)
             if self._writing:
                 return

@@ -1,6 +1,7 @@
 """Parses a caller's protobuf message, within bounds on what it may become."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from carpool_batching import InvalidInput
 from carpool_protos.wire import LENGTH_DELIMITED, walk
 from carpool_protos.wire import field_start as field_start
 from carpool_server.protocols.common.limits import LANE_BYTES, LANE_OBJECTS, too_many
+from carpool_server.transports.choice import has_compiled_transport
 from carpool_server.transports.detour import leave_lane
 
 MessageT = TypeVar("MessageT", bound=Message)
@@ -24,7 +26,7 @@ _INTEGER_TYPES = {
     getattr(FieldDescriptor, f"TYPE_{name}")
     for name in ("INT32", "INT64", "UINT32", "UINT64", "SINT32", "SINT64", "ENUM", "BOOL")
 }
-_INTEGERS, _SHAPE = object(), object()
+_INTEGERS, _SHAPE = "integers", "shape"
 
 
 def parse(message_class: type[MessageT], payload: bytes) -> MessageT:
@@ -39,23 +41,34 @@ def parse(message_class: type[MessageT], payload: bytes) -> MessageT:
 
 
 def _check_counts(descriptor: Any, payload: bytes) -> None:
-    packed = _packed_integers(descriptor, payload, LANE_OBJECTS)
-    if packed is None or sum(map(len, packed)) > _UNCOUNTED_BYTES or len(payload) > LANE_BYTES:
+    count = _counter(descriptor)
+    packed = count(payload, LANE_OBJECTS) if len(payload) <= LANE_BYTES else None
+    if packed is None or packed[0] > _UNCOUNTED_BYTES:
         leave_lane()
     if len(payload) <= MAX_FIELDS:
         return
-    if packed is None and (packed := _packed_integers(descriptor, payload, MAX_FIELDS)) is None:
+    if packed is None and (packed := count(payload, MAX_FIELDS)) is None:
         raise too_many(MAX_FIELDS, "strings, tensors, dimensions and other fields")
-    if sum(map(len, packed)) > MAX_PACKED_INTEGERS:
-        ends = (np.frombuffer(payload, np.uint8, len(span), span.start) < 0x80 for span in packed)
-        if sum(map(np.count_nonzero, ends)) > MAX_PACKED_INTEGERS:
-            raise too_many(MAX_PACKED_INTEGERS, "integers in typed fields; send them as raw bytes")
+    if packed[1] > MAX_PACKED_INTEGERS:
+        raise too_many(MAX_PACKED_INTEGERS, "integers in typed fields; send them as raw bytes")
 
 
-def _packed_integers(descriptor: Any, payload: bytes, most_fields: int) -> list[range] | None:
-    """Where they are in a message that may be malformed, or `None` past `most_fields`."""
-    packed = []
-    unwalked = [(_fields_to_follow(descriptor), walk(payload, 0, len(payload), groups=True))]
+@cache
+def _counter(descriptor: Any) -> Callable[[bytes, int], tuple[int, int] | None]:
+    if not has_compiled_transport():
+        return partial(count_parts, fields_to_follow(descriptor))
+    from carpool_server.transports.compiled import _front
+
+    return _front.PartCounter(fields_to_follow(descriptor))
+
+
+def count_parts(follow: dict[int, Any], payload: bytes, most_fields: int) -> tuple[int, int] | None:
+    """The bytes of packed integers and their number, or `None` past `most_fields`.
+
+    Raises `ValueError` for a message that is malformed.
+    """
+    size = integers = 0
+    unwalked = [(follow, walk(payload, 0, len(payload), groups=True))]
     while unwalked:
         to_follow, fields = unwalked[-1]
         for number, kind, start, end in fields:
@@ -64,22 +77,24 @@ def _packed_integers(descriptor: Any, payload: bytes, most_fields: int) -> list[
             if most_fields < 0:
                 return None
             if inner is _INTEGERS:
-                packed.append(range(start, end))
+                size += end - start
+                ends = np.frombuffer(payload, np.uint8, end - start, start) < 0x80
+                integers += int(np.count_nonzero(ends))
             elif inner is not None and inner is not _SHAPE:
                 unwalked.append((inner, walk(payload, start, end, groups=True)))
                 break
         else:
             unwalked.pop()
-    return packed
+    return size, integers
 
 
 @cache
-def _fields_to_follow(descriptor: Any) -> dict[int, Any]:
+def fields_to_follow(descriptor: Any) -> dict[int, Any]:
     """By number, those that hold more than one thing. No message of ours contains itself."""
     follow: dict[int, Any] = {}
     for field in descriptor.fields:
         if field.message_type:
-            follow[field.number] = _fields_to_follow(field.message_type)
+            follow[field.number] = fields_to_follow(field.message_type)
         elif field.type in _INTEGER_TYPES:
             # Unlike a tensor's elements, each dimension becomes an object.
             follow[field.number] = _SHAPE if field.name == "shape" else _INTEGERS

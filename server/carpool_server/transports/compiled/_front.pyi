@@ -1,7 +1,7 @@
-"""The whole boundary with the crate. Only `take`, `drain` and `close` ever wait."""
+"""The whole boundary with the crate. Only `take`, `drain`, `close` and `make_load` ever wait."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from carpool_server.transports.calls import Headers, Piece, ReplyPart
 from carpool_server.transports.ports import Tls
@@ -26,6 +26,9 @@ class Front:
         late: tuple[float, int, bytes] | None,
     ) -> bool: ...
     def forget_templates(self) -> None: ...
+    def expect_replies(self, nbytes: int) -> None:
+        """The room to keep for the reply to a request that is like none before it."""
+
     def forget_tokens(self) -> None: ...
     def drain(self, seconds: float, abandon: bool) -> bool:
         """Closes the listeners, and says whether every connection ended within `seconds`."""
@@ -53,3 +56,17 @@ class Stream:
     def read(self) -> None: ...
     def write(self, payload: bytes) -> None: ...
     def finish(self, code: int, message: str, trailers: Headers) -> None: ...
+
+class PartCounter:
+    """`protocols.common.wire.count_parts`, for one type of message and without the GIL."""
+
+    def __init__(self, to_follow: dict[int, Any]) -> None: ...
+    def __call__(self, message: bytes, most_fields: int) -> tuple[int, int] | None: ...
+
+# Its callers, the most that they send, its times of arrival, and the seconds when sending ends.
+_Step: TypeAlias = tuple[int, int, list[float], float]
+
+def make_load(
+    calls: object, warm_up: _Step, measured: _Step
+) -> tuple[list[float], float, dict[int, int], tuple[int, str] | None, int, float, float]:
+    """For `carpool bench`. It returns the fields of a `Tally`, with status codes as numbers."""

@@ -104,6 +104,7 @@ class Lane:
 
     def _open(self, key: int, path: str, opened: _front.Stream, deadline: float) -> None:
         stream, token = CompiledStream(opened, deadline), opened.header("authorization")
+        stream.budgets = self._admission.budgets
         if refusal := self._admission.open_stream(stream, path, token, stream.finish):
             stream.finish(refusal)
             return

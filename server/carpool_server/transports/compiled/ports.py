@@ -75,6 +75,7 @@ class CompiledPorts(Ports):
 
     def start(self) -> None:
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        self.models_changed()
         self._http.start()
         self._lane.thread.start()
         self._cold.start()
@@ -99,6 +100,7 @@ class CompiledPorts(Ports):
         with self._forgetting:
             self._generation += 1
             self._front.forget_templates()
+            self._front.expect_replies(min(self._hooks.largest_answer(), 2**32))
 
     def tokens_revoked(self) -> None:
         with self._forgetting:
@@ -153,7 +155,7 @@ class CompiledPorts(Ports):
             uncommon_headers=["content-encoding", *endpoints.uncommon_headers],
             not_started=as_status(SHUTTING_DOWN)[2],
             max_request_bytes=settings.max_request_bytes,
-            max_bytes_in_flight=max(settings.max_http_bytes_in_flight, settings.max_request_bytes),
+            max_bytes_in_flight=max(settings.max_bytes_in_flight, settings.max_request_bytes),
             max_connections=settings.max_connections,
             max_descriptors=descriptors_for_a_port(),
             read_timeout_s=settings.read_timeout_s,

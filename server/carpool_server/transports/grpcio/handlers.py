@@ -101,7 +101,7 @@ class Handlers(grpc.GenericRpcHandler):
         context: grpc.ServicerContext,
     ) -> Iterator[bytes]:
         stream = _ThreadStream(context, self._after_turn)
-        token = stream.header("authorization")
+        stream.budgets, token = self._admission.budgets, stream.header("authorization")
         if refusal := self._admission.open_stream(stream, path, token, stream.finish):
             abort(context, refusal)
         self._streams.add(stream)

@@ -2,6 +2,8 @@
 
 mod buffers;
 mod callers;
+mod counts;
+mod load;
 
 use crate::front::{self, Kind, Phase, Settings};
 use crate::inbox::{Event, Member};
@@ -18,6 +20,7 @@ use pyo3::types::PyTuple;
 use std::collections::HashSet;
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const LARGE_REQUEST_BYTES: usize = 128 * 1024;
@@ -121,6 +124,7 @@ impl Front {
         let port = Port {
             front: self.front.clone(),
             is_grpc,
+            is_unix,
             tls,
             demands_certificate,
             connections: Mutex::default(),
@@ -173,6 +177,10 @@ impl Front {
 
     fn forget_templates(&self) {
         self.front.templates.forget();
+    }
+
+    fn expect_replies(&self, bytes: usize) {
+        self.front.replies.largest_declared.store(bytes, Relaxed);
     }
 
     fn forget_tokens(&self) {
@@ -271,6 +279,8 @@ fn in_bundles(members: Vec<Member>) -> Vec<Vec<Member>> {
 #[pymodule]
 fn _front(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("CERTIFIED", crate::http::CERTIFIED)?;
+    module.add_function(wrap_pyfunction!(load::make_load, module)?)?;
+    module.add_class::<counts::PartCounter>()?;
     module.add_class::<Front>()?;
     module.add_class::<Callers>()?;
     module.add_class::<Stream>()

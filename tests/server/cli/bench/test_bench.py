@@ -9,15 +9,20 @@ import grpc
 import pytest
 
 from carpool_client import Unavailable
-from carpool_server.cli.bench import report
+from carpool_server.cli.bench import compiled, generator, report
 from carpool_server.cli.bench.generator import _TimedSelector, apply_load
 from carpool_server.cli.bench.tally import Step, Tally
 from support.command_line import carpool, mistake
+from support.scripted import HOLD, scripted_server
 from support.servers import metric
 
 
-@pytest.fixture
-def bench(server):
+@pytest.fixture(params=["compiled", "python"])
+def bench(server, request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(compiled, "has_compiled_transport", lambda: False)
+    else:
+        monkeypatch.setattr(generator, "apply_load", None)
     return lambda *arguments: carpool("bench", *arguments, "--server", server.grpc_address)
 
 
@@ -65,6 +70,25 @@ def test_mistakes(bench, tmp_path):
     assert "--rate is 0" in mistake(bench("digits", "--rate", 0))
     assert "--seconds is inf" in mistake(bench("digits", "--seconds", "inf"))
     assert "lower --concurrency" in mistake(bench("digits", "--concurrency", 5000))
+
+
+def test_the_load_outlasts_connections_that_the_server_retires(tmp_path):
+    (tmp_path / "tokens").write_text("caller-secret-4f1c")
+    options = {"max_connection_age_s": 0.05, "auth": {"tokens_file": tmp_path / "tokens"}}
+    with scripted_server(tmp_path, **options) as scripted:
+        flags = ["--server", scripted.address, "--token-file", tmp_path / "tokens", "--json"]
+        [step] = steps_of(carpool("bench", "m", "--concurrency", 8, "--seconds", 0.5, *flags))
+    assert (step["answered"] > 0, step["errors"]) == (True, {})
+
+
+def test_requests_to_a_stuck_model_are_late_or_never_sent(tmp_path, monkeypatch):
+    monkeypatch.setattr(generator, "MAX_IN_FLIGHT", 2)
+    (tmp_path / "x.jsonl").write_text(f'{{"x": 1}}\n{{"x": {HOLD}}}\n')
+    with scripted_server(tmp_path) as scripted:
+        flags = ["--server", scripted.address, "--input", tmp_path / "x.jsonl", "--timeout", 0.5]
+        result = carpool("bench", "m", "--rate", 100, "--seconds", 0.2, *flags, "--json")
+    [step] = json.loads(result.stdout)["steps"]
+    assert (step["errors"], step["unsent"]) == ({"DEADLINE_EXCEEDED": 2}, 16)
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):

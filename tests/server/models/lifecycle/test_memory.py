@@ -2,8 +2,11 @@ import os
 import platform
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+
+from carpool_server.models.lifecycle import memory
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heaps are glibc's")
 
@@ -35,3 +38,15 @@ def test_threads_share_a_heap_for_each_core_unless_the_operator_chose(chosen, he
     ).stderr
 
     assert statistics.count("Arena ") == heaps
+
+
+@pytest.mark.parametrize(("cpu_seconds", "trims"), [(0.01, [0]), (1.5, [])], ids=["idle", "busy"])
+def test_free_heap_is_given_back_only_when_idle(cpu_seconds, trims, monkeypatch):
+    trimmed, clock = [], SimpleNamespace(monotonic=lambda: 0, process_time=int, thread_time=int)
+    monkeypatch.setattr(memory, "_IS_GLIBC", True)
+    monkeypatch.setattr(memory, "_LIBC", SimpleNamespace(malloc_trim=trimmed.append))
+    monkeypatch.setattr(memory, "time", clock)
+    trimmer = memory.IdleTrimmer()
+    clock.process_time = lambda: cpu_seconds
+    trimmer.tick(2)
+    assert trimmed == trims

@@ -3,6 +3,7 @@
 import json
 import urllib.error
 import urllib.request
+from functools import partial
 
 import pytest
 from grpc import StatusCode
@@ -15,6 +16,7 @@ from carpool_server.protocols.common import json_body, wire
 from carpool_server.protocols.kserve.grpc_codec import InferRequest
 from carpool_server.protocols.tf_serving import json_tensors
 from carpool_server.protocols.tf_serving.messages import MultiInferenceRequest, PredictRequest
+from carpool_server.transports.compiled import _front
 from support.scripted import refusal, scripted_server
 
 RUN = "/carpool.v1.Inference/Run"
@@ -123,3 +125,28 @@ def test_json_of_too_many_lists_or_too_deep_is_refused():
         json_body.parse_object(b'{"a": [' + b"[]," * json_body.MAX_CONTAINERS + b"0]}")
     with pytest.raises(InvalidInput, match="nested too deeply"):
         json_body.parse_object(b'{"a":' + b"[" * 100_000)
+
+
+_PIECES = [b"\x08\x01", b"\x0b", b"\x0c", b"\x0d1234", b"\x80", b"\xff" * 9, b"\x0e", b"\0"]
+_MESSAGES = st.recursive(
+    st.sampled_from(_PIECES) | st.binary(max_size=3),
+    lambda inner: st.builds(
+        lambda number, parts: wire.field_start(number, len(value := b"".join(parts))) + value,
+        st.integers(1, 7),
+        st.lists(inner, max_size=3),
+    ),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=500)
+@given(st.lists(_MESSAGES, max_size=4).map(b"".join), st.integers(0, 12))
+def test_the_crate_counts_parts_as_python_does(payload, most):
+    def outcome(count):
+        try:
+            return count(payload, most)
+        except ValueError:
+            return "damaged"
+
+    for kind in (pb.RunRequest, InferRequest, PredictRequest):
+        follow = wire.fields_to_follow(kind.DESCRIPTOR)
+        assert outcome(_front.PartCounter(follow)) == outcome(partial(wire.count_parts, follow))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from carpool_batching import CancellationToken, Code, InvalidInput
 from carpool_server.protocols.common import streaming
 from carpool_server.protocols.common.streaming import RequestStream, StreamFormat, Unpacked
+from carpool_server.transports.budgets import StreamBudgets
 from carpool_server.transports.calls import Stream
 
 
@@ -21,6 +22,7 @@ class Rig(Stream):
 
     def __init__(self, size=4, ordered=True, packs=True):
         self.reading, self.writing = True, False
+        self.budgets = StreamBudgets(2**30)
         self.written, self.statuses, self.running = [], [], []
         form = StreamFormat(
             unpack=lambda message: Unpacked(message.split(), math.inf, size, ordered),
