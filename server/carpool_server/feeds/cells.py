@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -106,6 +106,17 @@ def column_values(
         except InvalidInput as error:
             faults[row] = error
     return values, faults
+
+
+def spaced_like(examples: Sequence[Any], cells: Any) -> Any:
+    """A stray space would make a new category, as would a lost one that all the model's have."""
+    texts = [text for text in examples if isinstance(text, str)]
+    for start in ("", " ") if texts else ():
+        if all(text == start + text.strip() for text in texts):
+            bare = pc.utf8_trim_whitespace(cells)
+            spaced = pc.utf8_replace_slice(bare, 0, 0, start) if start else bare
+            return pc.if_else(pc.equal(bare, ""), cells, spaced)
+    return cells
 
 
 def nested_value(name: str, cell: Any) -> Any:

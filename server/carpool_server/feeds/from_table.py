@@ -14,7 +14,14 @@ from carpool_batching.core.dtypes import STRING_DTYPES, Array
 from carpool_batching.core.tables import loosely, match_columns
 from carpool_server.common.json_arrays import to_array
 from carpool_server.common.names import listed
-from carpool_server.feeds.cells import Faults, Notation, column_values, is_text, nested_value
+from carpool_server.feeds.cells import (
+    Faults,
+    Notation,
+    column_values,
+    is_text,
+    nested_value,
+    spaced_like,
+)
 from carpool_server.feeds.form import Block, RowForm, Rows
 
 _PIECE_ROWS = 8192
@@ -83,6 +90,8 @@ class TableForm:
         for column in sources:
             title = name if len(sources) == 1 else column
             cells = piece.columns[column]
+            if spec.is_table and tensor.dtype == "string" and is_text(cells):
+                cells = spaced_like(spec.examples.get(name, ()), cells)
             array, found = column_values(title, cells, tensor.dtype, spec.is_table, self._notation)
             arrays.append(array)
             faults |= found | faults

@@ -16,9 +16,9 @@ GAP = "\0"
 TABLE = {"fee": TensorSpec("float64", [None]), "plan": TensorSpec("string", [None])}
 
 
-def read(text, inputs=TABLE):
+def read(text, inputs=TABLE, **examples):
     """Each row's values, or its line and error."""
-    form, rows = RowForm(SessionSpec(inputs, {}, is_table=True)), []
+    form, rows = RowForm(SessionSpec(inputs, {}, is_table=True, examples=examples)), []
     for block in from_csv.csv_rows(io.BytesIO(text.encode()), form).each:
         if isinstance(block.feeds, InvalidInput):
             rows.append(f"{block.lines[0]}: {block.feeds}")
@@ -87,6 +87,12 @@ def test_a_bad_row_fails_alone_and_has_its_line():
 def test_a_fault_of_the_whole_file(text, words):
     with pytest.raises(InvalidInput, match=words):
         read(text)
+
+
+@pytest.mark.parametrize("text", ["fee,plan\n1,a \n", "fee,plan\n1, a\n", "fee, plan\n1, a\n"])
+@pytest.mark.parametrize("category", ["a", " a"])
+def test_text_gets_the_spaces_that_the_models_categories_have(text, category):
+    assert read(text, plan=[category]) == [(1, category)]
 
 
 def test_whole_numbers_stay_exact():

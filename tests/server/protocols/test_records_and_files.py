@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openapi_spec_validator import validate
 from sklearn.linear_model import Ridge
+from tritonclient import grpc as triton
 from urllib3 import encode_multipart_formdata
 
 from carpool_batching import SessionSpec, TensorSpec
@@ -219,3 +220,21 @@ def test_openapi_is_valid_and_every_example_works(server):
             jsonschema.validate(reply, answer["schema"])
             tried |= set(operation["tags"])
     assert tried == server.registry.entries.keys()
+
+
+def test_records_that_differ_only_in_their_values_each_get_their_own_answer(server):
+    def infer(row, id):
+        inputs = []
+        for name, value in row.items():
+            is_text = name in TEXTS
+            array = np.array(
+                [[(value or "\0").encode() if is_text else value]], object if is_text else float
+            )
+            inputs.append(triton.InferInput(name, [1, 1], "BYTES" if is_text else "FP64"))
+            inputs[-1].set_data_from_numpy(array)
+        reply = client.infer("churn", inputs, request_id=id)
+        return reply.get_response().id, reply.as_numpy("prediction").item().decode()
+
+    with triton.InferenceServerClient(server.grpc_address) as client:
+        answers = [infer(row, str(number)) for number, row in enumerate(records(FRAME))]
+    assert answers == [(str(number), label) for number, label in enumerate(LABELS)]

@@ -46,6 +46,7 @@ _TYPED_FIELDS = {
     }.items()
     for dtype in dtypes
 }
+_SMALL_BYTES, _MAX_HEADS = 8192, 256
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
 
@@ -56,10 +57,13 @@ class InferDecoder:
         self._gateway = gateway
         self._settings = settings
         self._api = api
+        self._heads: dict[bytes, tuple[InferQuestion, list[int]]] = {}
         data_field = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
         self.decode = TemplateCache(self._parse, [data_field], InferRequest.ID_FIELD_NUMBER).decode
 
     def _parse(self, payload: bytes) -> Decoded["InferQuestion"]:
+        if self._heads and len(payload) <= _SMALL_BYTES and (known := self._recall(payload)):
+            return known
         with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
             request = wire.parse(InferRequest, payload)
             arrival.request_id = request.id
@@ -71,16 +75,42 @@ class InferDecoder:
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
             inference = inference._replace(typed_reply=True)
-        return InferQuestion(self._gateway, inference), buffers, request.id.encode()
+        question, request_id = InferQuestion(self._gateway, inference), request.id.encode()
+        has_strings = any(tensor.dtype in STRING_DTYPES for tensor in layout)
+        if has_strings and request.raw_input_contents and len(payload) <= _SMALL_BYTES:
+            if len(self._heads) >= _MAX_HEADS:
+                self._heads = {}
+            places = {given.name: place for place, given in enumerate(request.inputs)}
+            self._heads[_head(request)] = question, [places[tensor.name] for tensor in layout]
+        return question, buffers, request_id
+
+    def _recall(self, payload: bytes) -> Decoded["InferQuestion"] | None:
+        """No template fits strings, which differ in length, but all else of a record repeats.
+
+        Whatever is amiss is left to the full parse, which names it.
+        """
+        try:
+            request = wire.parse(InferRequest, payload)
+            raw, request_id = request.raw_input_contents[:], request.id
+            question, places = self._heads[_head(request)]
+            layout = question.header.layout
+            if len(raw) != len(places):
+                return None
+            buffers = [tensors.from_raw(t, raw[at]) for t, at in zip(layout, places, strict=True)]
+        except (SessionError, KeyError):
+            return None
+        is_whole = tuple(map(len, buffers)) == question.lengths
+        return (question, buffers, request_id.encode()) if is_whole else None
 
 
 class InferQuestion(GrpcQuestion):
-    __slots__ = ("inference",)
+    __slots__ = ("inference", "lengths")
     id_field = InferResponse.ID_FIELD_NUMBER
 
     def __init__(self, gateway: Gateway, inference: Inference) -> None:
         super().__init__(gateway, inference.header)
         self.inference = inference
+        self.lengths = tuple(tensor.length for tensor in inference.header.layout)
 
     @property
     def bundle_handler(self) -> BundleHandler | None:
@@ -106,6 +136,14 @@ class InferQuestion(GrpcQuestion):
 
     def told(self, error: SessionError, has_started: bool) -> SessionError:
         return for_grpc(error, bool(self.inference.timeout_seconds))
+
+
+def _head(request: Any) -> bytes:
+    """Takes the data and the id out of `request`, and gives the rest."""
+    request.ClearField("raw_input_contents")
+    request.ClearField("id")
+    head: bytes = request.SerializeToString(deterministic=True)
+    return head
 
 
 def _plain(parameters: Mapping[str, Any]) -> Parameters:

@@ -11,7 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 from sklearn.linear_model import Ridge
 
+from carpool_batching import InvalidInput, SessionSpec, TensorSpec
 from carpool_server.cli.run import to_table
+from carpool_server.feeds.form import JobForm
 from support.command_line import carpool, mistake, python_model
 from support.loading import PythonModel
 from support.servers import metric, serving
@@ -155,3 +157,14 @@ def test_a_mistake_is_one_line(run, tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     assert words in mistake(run("churn", name, "out.csv"))
     assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_column_like_an_optional_input_is_not_carried_unasked():
+    inputs = {
+        "x": TensorSpec("float32", [None]),
+        "scale": TensorSpec("float32", [None], optional=True),
+    }
+    form = JobForm(SessionSpec(inputs, {}), ignored=(), kept=["sale"], can_carry=True, signature="")
+    assert form.sort_columns(["id", "x", "sale"]) == ({"x": "x"}, ["id", "sale"])
+    with pytest.raises(InvalidInput, match=r"unknown input 'scael'.*--keep"):
+        form.sort_columns(["x", "scael"])
