@@ -101,7 +101,7 @@ def _triton(
         "BENCH_MODELS": str(_MODELS),
     }
     sign = "Started HTTPService" if rest else "Started GRPCInferenceService"
-    return _launch(command, workload, variables, port, {sign: 1})
+    return _launch(command, workload.path, variables, port, {sign: 1})
 
 
 def _triton_config(workload: Workload, setting: Setting) -> str:
@@ -119,18 +119,24 @@ def _triton_config(workload: Workload, setting: Setting) -> str:
 def _mlserver(
     environment: Path, workload: Workload, settings: Sequence[Setting]
 ) -> AbstractContextManager[Server]:
+    return mlserver_with(environment, "for_mlserver.Model", workload.path, settings)
+
+
+def mlserver_with(
+    environment: Path, runtime: str, path: Path, settings: Sequence[Setting]
+) -> AbstractContextManager[Server]:
     repository, (port, http_port) = machine.new_folder(), free_ports(2)
     server = {"host": HOST, "grpc_port": port, "http_port": http_port, "metrics_endpoint": None}
     server |= {"parallel_workers": 0, "debug": False}
     (repository / "settings.json").write_text(json.dumps(server))
     for setting in settings:
-        model = {"name": setting.name, "implementation": "for_mlserver.Model"}
+        model = {"name": setting.name, "implementation": runtime, "parameters": {"uri": str(path)}}
         model |= {"max_batch_size": setting.batch_size, "max_batch_time": setting.wait_ms / 1e3}
         (folder := repository / setting.name).mkdir()
         (folder / "model-settings.json").write_text(json.dumps(model))
     command = [environment / "bin" / "mlserver", "start", repository]
     signs = {"Loaded model": len(settings), "gRPC server running": 1}
-    return _launch(command, workload, {"PYTHONPATH": str(_MODELS)}, port, signs)
+    return _launch(command, path, {"PYTHONPATH": str(_MODELS)}, port, signs)
 
 
 def _mosec(
@@ -144,7 +150,7 @@ def _mosec(
         "BENCH_ROW": json.dumps(row),
         "BENCH_SETTINGS": json.dumps({setting.name: setting for setting in settings}),
     }
-    return _launch(command, workload, variables, port, {"socket connected": len(settings)})
+    return _launch(command, workload.path, variables, port, {"socket connected": len(settings)})
 
 
 def _raw_bytes(workload: Workload, setting: Setting) -> Protocol:
@@ -161,7 +167,7 @@ def _raw_bytes(workload: Workload, setting: Setting) -> Protocol:
 
 def _launch(
     command: Sequence[object],
-    workload: Workload,
+    model: Path,
     variables: Mapping[str, str],
     port: int,
     signs: Mapping[str, int],
@@ -172,7 +178,7 @@ def _launch(
         is_ready = all(log.count(sign) >= times for sign, times in signs.items())
         return f"{HOST}:{port}" if is_ready and _is_listening(port) else None
 
-    environment = {**variables, "BENCH_MODEL": str(workload.path)}
+    environment = {**variables, "BENCH_MODEL": str(model)}
     return launch(command, address_when_ready, environment=environment)
 
 
