@@ -1,5 +1,6 @@
 """The status page in headless Chromium."""
 
+import contextlib
 import re
 import shutil
 import socket
@@ -10,6 +11,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from carpool_client import CarpoolError, Client
 from carpool_server.serving import access
 from carpool_server.serving.registry import ModelEntry
 from carpool_server.serving.served import ServedVersion
@@ -30,6 +32,16 @@ class Model:
 
     def run(self, **feeds):
         return feeds
+"""
+FLAWED = """
+from carpool_server import TensorSpec
+
+class Model:
+    inputs = outputs = {{"x": TensorSpec("float32", (None,))}}
+
+    def run(self, x):
+        {body}
+        return {{"x": x}}
 """
 
 expect.set_options(timeout=30_000)
@@ -306,3 +318,36 @@ def test_an_old_copy_is_said_to_serve_and_all_fits_the_width(tmp_path, assorted,
     expect(apple.locator("[data-title=p99]").first).to_be_in_viewport(ratio=1)
     edges = "[...document.querySelectorAll('body *')].map((e) => e.getBoundingClientRect().right)"
     assert max(page.evaluate(edges)) <= width
+
+
+def test_a_rollout_shows_its_shares_and_why_a_version_was_withdrawn(tmp_path, visit):
+    for number, body in ((1, "pass"), (2, "assert x.max() != 99")):
+        (folder := tmp_path / "m" / str(number)).mkdir(parents=True)
+        (folder / "model.py").write_text(FLAWED.format(body=body))
+    (tmp_path / "m" / "carpool.toml").write_text(
+        'execution.isolation = "thread"\nversions.labels = { stable = 1, canary = 2 }\n'
+        "versions.traffic = { stable = 70, canary = 30 }"
+    )
+    with serving(tmp_path, poll_interval_s=0.02) as server, Client(server.grpc_address) as client:
+        page = visit(server)
+        canary = page.locator("#models > tbody").first
+        expect(canary).to_contain_text("v2 · 30% of traffic · canary")
+        for _ in range(100):
+            with contextlib.suppress(CarpoolError):
+                client.run("m", {"x": [99]})
+        expect(canary.locator(".brief .state")).to_have_text("withdrawn")
+        expect(canary.locator("pre")).to_contain_text("the other versions failed 0 of")
+        expect(canary).to_contain_text("v2 · 0% of traffic")
+
+
+def test_a_sleeping_model_is_not_woken_by_the_page(tmp_path, visit):
+    flags = {"versions": {"load": "on_demand"}}
+    model = half_plus_two(tmp_path / "half.onnx", width=1)
+    with serving(model, flags=flags, memory_budget="64 GiB") as server:
+        page = visit(server)
+        expect(page.locator(".call")).to_contain_text("/v1/models/half:predict")
+        expect(page.locator("#vitals")).to_contain_text("of 64 GiB")
+        expect(page.locator(".brief .state")).to_have_text("sleeping")
+        httpx.post(f"http://{server.http_address}/v1/models/half:predict", json={"inputs": [[1]]})
+        expect(page.locator(".brief .state")).to_have_text("ready")
+        expect(page.get_by_text("Send")).to_be_visible()

@@ -2,13 +2,16 @@
 
 const REPLY_SHOWN = 2000;
 
-function callPanel({ example }, server) {
+function callPanel({ name, example, signatures }, server) {
   const root = new URL(".", location.href).href.slice(0, -1);
   const grpc = server.grpc_port ? `${location.hostname}:${server.grpc_port}` : null;
   const addresses = html("div", { class: "addresses" },
-    quiet("REST"), html("code", {}, root + (example?.path ?? "")),
+    quiet("REST"), html("code", {}, root + (example?.path ?? `/v1/models/${name}:predict`)),
     grpc ? [quiet("gRPC"), html("code", {}, grpc)] : []);
-  if (!example) return [heading("Call it"), addresses, remark("JSON cannot make a request for it.")];
+  if (!example) {
+    const why = signatures ? "JSON cannot carry its tensors." : "Its inputs are shown once it has loaded.";
+    return [heading("Call it"), addresses, remark(why)];
+  }
   const hasToken = "Authorization" in authorization();
   const curl = example.curl
     .replace("{root}", () => root.replaceAll("'", "%27"))

@@ -35,7 +35,8 @@ function signaturesPanel(version, several) {
     version.backend,
     `${counted(version.instances, "instance")}${version.isolated ? " in worker processes" : ""}`,
     version.worker_restarts && counted(version.worker_restarts, "restart"),
-    version.sequence_state_bytes && `${counted(version.sequence_state_bytes, "byte")} of sequences' state`,
+    version.sleeps && `put to sleep ${counted(version.sleeps, "time")}`,
+    version.sequence_state_bytes && `${size(version.sequence_state_bytes)} of sequences' state`,
   ];
   return html("section", {},
     version.signatures.flatMap(({ name, inputs, outputs }) => [

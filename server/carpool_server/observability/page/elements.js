@@ -39,5 +39,11 @@ function age(seconds) {
   return `${Math.max(0, Math.floor(seconds / size))} ${unit}`;
 }
 
+function size(bytes) {
+  const units = [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [2 ** 10, "KiB"]];
+  const [each, unit] = units.find(([each]) => bytes >= each) ?? [1, "B"];
+  return `${amount(bytes / each)} ${unit}`;
+}
+
 const percent = (share) => `${amount(Math.round(share * 1000) / 10)}%`;
 const counted = (number, noun) => `${amount(number)} ${noun}${number === 1 ? "" : "s"}`;

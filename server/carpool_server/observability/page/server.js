@@ -15,10 +15,12 @@ function showServer({ server, models }) {
     html("div", {}, html("dt", {}, name),
       html("dd", alarming ? { class: "bad" } : {}, value, unit && html("small", {}, unit)));
   const { throttled_share: throttled, lane_share: lane, gc_share: gc } = server;
+  const { memory_used_bytes: used, memory_budget_bytes: budget } = server;
   byId("vitals").replaceChildren(
     vital("Requests", amount(server.requests_per_second), "/s"),
     vital("Failed", amount(server.failures_per_second), "/s", server.failures_per_second > 0),
     vital("Server CPU", server.cpu_cores.toFixed(1), "cores"),
+    vital("Memory", used ? size(used) : NOTHING, budget && `of ${size(budget)}`, budget && used > budget),
     ...server.pools.map(({ name, threads, busy_threads, running }) =>
       vital(`Pool ${name}`, percent(Math.min(1, busy_threads / threads)), `${running} of ${threads} running`)),
     vital("gRPC lane", percent(lane), "busy", lane > 0.9),

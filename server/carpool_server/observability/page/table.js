@@ -1,17 +1,19 @@
 // The table of models, with a row for each version.
 
 const TONES = { ready: "good", failed: "bad", loading: "warn", "old copy": "warn", withdrawn: "bad" };
+const ANSWERING = ["ready", "sleeping"];
+const ASLEEP = "It is not loaded. Its next request waits while it loads.";
 const bodies = new Map();
 
 // One row for a model that has no version. The first row also has what belongs to no version.
 function rowsOf(model) {
   const live = model.versions.filter(({ state }) => state !== "unloaded");
-  const serving = live.filter(({ state }) => state === "ready").map(({ version }) => `v${version}`);
+  const serving = live.filter(({ state }) => ANSWERING.includes(state)).map(({ version }) => `v${version}`);
   const none = { state: model.error ? "failed" : model.versions.length ? "unloaded" : "loading" };
   const rowFor = (failure) => Math.max(0, live.findIndex(({ version }) => version === failure.version));
   const still = (text) => (serving.length ? `${text}\n` : "");
   return (live.length ? live : [none]).map((version, i) => {
-    const isOldCopy = version.state === "ready" && version.error;
+    const isOldCopy = ANSWERING.includes(version.state) && version.error;
     const plusUnserved = (rate) => (i === 0 && model.unserved_per_second ? (rate ?? 0) + model.unserved_per_second : rate);
     const asBefore = `${serving.join(" and ")} still ${serving.length > 1 ? "serve" : "serves"}`;
     const preface = isOldCopy
@@ -121,10 +123,12 @@ class Body {
     const failures = row.failures.length > 0 && html("div", {}, failureLines(row.failures, server.time, row.version));
     const inDetail = open && Boolean(row.slowest);
     const more = inDetail ? details(row, server.time, byId("minutes").value) : [];
-    this.more.replaceChildren(...[...errors, failures, ...more].filter(Boolean));
-    this.call.hidden = !inDetail;
-    if (inDetail && this.example !== JSON.stringify(row.example)) {
-      this.example = JSON.stringify(row.example);
+    const asleep = open && row.state === "sleeping" && remark(ASLEEP);
+    this.more.replaceChildren(...[...errors, failures, asleep, ...more].filter(Boolean));
+    this.call.hidden = !(inDetail || asleep);
+    const example = JSON.stringify([row.example, inDetail]);
+    if (!this.call.hidden && this.example !== example) {
+      this.example = example;
       this.call.replaceChildren(...callPanel(row, server));
     }
   }
