@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from carpool_server.models.discovery.found import FoundModel, FoundVersion
 from carpool_server.models.discovery.tree import fingerprint
-from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ModelSettings, VersionSettings
 
 Names = Mapping[str, tuple[str, ...]]
@@ -25,8 +24,8 @@ class Recipe:
     class_names: Names
     main_file: int = field(compare=False)
     """The fingerprint of `found.path` alone."""
-    wakes: ServedVersion | None = field(default=None, compare=False)
-    """The sleeping version that this load brings back."""
+    wakes: bool = field(default=False, compare=False)
+    """Whether its load brings back the version that sleeps under its number."""
 
     def overtakes(self, loading: "Recipe") -> bool:
         """Whether a load in progress is not worth waiting for, as when a hung model is mended.

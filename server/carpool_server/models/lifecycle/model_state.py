@@ -156,7 +156,7 @@ class ModelState:
 
     def loaded(self, served: ServedVersion, recipe: Recipe) -> None:
         """`recipe` has the files as they were when it ended, which is later than any poll."""
-        version, recipe = self._versions[recipe.number], replace(recipe, wakes=None)
+        version, recipe = self._versions[recipe.number], replace(recipe, wakes=False)
         if version.asleep and recipe == version.served_from:
             served = replace(served, load_id=version.asleep.load_id)
         served.meters.last_used = monotonic()
@@ -216,7 +216,7 @@ class ModelState:
                 version.abandon()
             if (asleep := version.asleep) and asleep.room.is_asked and not version.loading:
                 assert version.served_from is not None
-                self._to_load.append(version.begin(replace(version.served_from, wakes=asleep)))
+                self._to_load.append(version.begin(replace(version.served_from, wakes=True)))
         self.is_wanted |= bool(self.loading)
         self._woken += [copy for copy in self._to_close if isinstance(copy, SleepingVersion)]
         loaded = {n: v.served_from for n, v in self._versions.items() if v.served}

@@ -99,7 +99,7 @@ def _load(
     settings = recipe.settings.model_copy(update={"class_names": recipe.class_names})
     settings = hooks.version_settings(settings, found.folder)
     replaces = any(version.name == name for version in registry.served_versions())
-    if asleep := recipe.wakes:
+    if asleep := registry.entry(name).versions.get(number) if recipe.wakes else None:
         replaces, settings = False, _with_findings(settings, asleep)
     if found.path:
         served = load_version(
