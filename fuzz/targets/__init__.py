@@ -11,6 +11,7 @@ NAMES = (
     "kserve_rest",
     "tf_serving_grpc",
     "tf_serving_rest",
+    "json_templates",
     "files",
     "text",
     "tokens",

@@ -31,8 +31,7 @@ _MEMBER = re.compile(
 )
 _MAX_BODY_BYTES = 4 * 2**20
 _MAX_SKELETON_BYTES = 8192
-_MAX_HOLES = 100  # Each has a mark, which must fit every dtype.
-_MARKED_ID = "?"
+_MARKS = 128  # They must fit every dtype.
 # Learning costs a decoding, so after this many bodies for a path only one in as many is tried.
 _EAGER_TRIES = 32
 _MAX_PATHS = 4096
@@ -98,8 +97,11 @@ def has_plain_numbers(tensor: TensorInfo) -> bool:
 def pieces_of(body: bytes, decode: Decode, data_key: bytes | None = None) -> list[Piece] | None:
     """The template that `body` fits. With `data_key`, only that key's numbers are a tensor's."""
     try:
-        layout, _, request_id, meaning = decode(body)
-        holes = _holes(body, data_key, request_id)
+        layout, buffers, request_id, meaning = decode(body)
+        # A mark that was there already would seem to come from a hole that has no effect.
+        taken = {t.view(buffer).flat[0] for t, buffer in zip(layout, buffers, strict=True)}
+        id_mark = "!" if request_id == "?" else "?"
+        holes = _holes(body, data_key, request_id, [m for m in range(_MARKS) if m not in taken])
         if holes is None or sum(hole.marks is not None for hole in holes) != len(layout):
             return None
         if sum(hole.marks is None for hole in holes) != bool(request_id):
@@ -108,11 +110,11 @@ def pieces_of(body: bytes, decode: Decode, data_key: bytes | None = None) -> lis
         skeleton = [body[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
         if sum(map(len, skeleton)) > _MAX_SKELETON_BYTES:
             return None
-        marked = [_MARKED_ID if h.marks is None else str(h.marks.tolist()) for h in holes]
+        marked = [id_mark if h.marks is None else str(h.marks.tolist()) for h in holes]
         again = decode(b"".join(_interleaved(skeleton, [text.encode() for text in marked])))
     except (SessionError, ValueError):
         return None
-    if (again[0], *again[2:]) != (layout, request_id and _MARKED_ID, meaning):
+    if (again[0], *again[2:]) != (layout, request_id and id_mark, meaning):
         return None
     arrays = [tensor.view(buffer).ravel() for tensor, buffer in zip(layout, again[1], strict=True)]
     pieces: list[Piece] = []
@@ -127,7 +129,9 @@ def pieces_of(body: bytes, decode: Decode, data_key: bytes | None = None) -> lis
     return _interleaved(skeleton, pieces)
 
 
-def _holes(body: bytes, data_key: bytes | None, request_id: str) -> list[_Hole] | None:
+def _holes(
+    body: bytes, data_key: bytes | None, request_id: str, first_marks: Sequence[int]
+) -> list[_Hole] | None:
     holes: list[_Hole] = []
     for member in _MEMBER.finditer(body):
         key, text, numbers = member.groups()
@@ -137,12 +141,14 @@ def _holes(body: bytes, data_key: bytes | None, request_id: str) -> list[_Hole] 
             numbers = numbers.rstrip(b", \t\r\n")
             if numbers.count(b"[") != numbers.count(b"]"):  # It is the start of a list of objects.
                 continue
+            if len(holes) >= len(first_marks):
+                return None
             shape = np.shape(rapidjson.loads(numbers))
-            marks = (len(holes) + np.arange(np.prod(shape, dtype=int))) % (_MAX_HOLES + 1)
+            marks = (first_marks[len(holes)] + np.arange(np.prod(shape, dtype=int))) % _MARKS
             holes.append(
                 _Hole(member.start(3), member.start(3) + len(numbers), marks.reshape(shape))
             )
-        if len(holes) > _MAX_HOLES:
+        if len(holes) > _MARKS:
             return None
     return holes
 
