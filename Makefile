@@ -12,7 +12,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # Every install shares it, so that the crate is built once.
 export CARGO_TARGET_DIR ?= $(CURDIR)/build/front
 
-.PHONY: serve demo test test-rust test-frameworks test-install test-kserve test-perf-analyzer image-test chart-test simulate bench fuzz soak lint lint-rust generate constraints clean
+.PHONY: serve demo test test-rust test-frameworks test-install test-kserve test-clients test-perf-analyzer image-test chart-test simulate bench fuzz soak lint lint-rust generate constraints clean
 
 serve: .venv/.runtime
 	$(BIN)/carpool serve examples/digits/model.onnx $(ARGS)
@@ -52,9 +52,12 @@ simulate: .venv/.dev
 bench: $(EXTENSION) .venv/.dev
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
-# Ten minutes of CPU time in atheris for each decoder. ARGS="--seconds 60 native" narrows it.
-fuzz: build/fuzz/.installed
-	nice -n 19 build/fuzz/bin/python -m fuzz $(ARGS)
+# Ten minutes for each decoder, in atheris or cargo fuzz. ARGS="--seconds 60 native" narrows it.
+fuzz: build/fuzz/.installed build/cargo-fuzz/bin/cargo-fuzz
+	PATH="$(CURDIR)/build/cargo-fuzz/bin:$$PATH" nice -n 19 build/fuzz/bin/python -m fuzz $(ARGS)
+
+build/cargo-fuzz/bin/cargo-fuzz:
+	cargo install --quiet --locked --debug --root build/cargo-fuzz cargo-fuzz@0.13.2
 
 build/fuzz/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
@@ -65,9 +68,17 @@ build/fuzz/.installed: pyproject.toml constraints.txt
 soak: $(EXTENSION) .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+# A Go client and grpcurl, on both transports.
+test-clients: $(EXTENSION) .venv/.dev build/clients/bin/grpcurl
+	PATH="$$PATH:$(CURDIR)/build/clients/bin" CGO_ENABLED=0 $(BIN)/pytest -m clients tests/interop $(ARGS)
+
+build/clients/bin/grpcurl:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/build/clients" --override-channels \
+		--channel conda-forge grpcurl $(if $(shell command -v go),,go-nocgo)
+
 # Triton's own load generator completes a run. It needs x86-64 Linux and micromamba.
 test-perf-analyzer: $(EXTENSION) .venv/.runtime
-	scripts/perf_analyzer.sh
+	CARPOOL_TRANSPORT=compiled scripts/perf_analyzer.sh
 
 # Builds both images and serves from each, with Docker or else buildah. BASE and BUILD_FLAGS in the
 # environment go to the build.
@@ -92,7 +103,7 @@ lint: lint-rust .venv/.dev
 	$(BIN)/python scripts/generate_settings_reference.py --check
 
 lint-rust:
-	cd server/front && cargo fmt --check
+	cd server/front/fuzz && cargo fmt --all --check
 	cd server/front && cargo clippy --locked --all-targets -- --deny warnings
 	cd server/front && PYO3_NO_PYTHON=1 cargo clippy --locked --features python -- --deny warnings
 

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,10 @@ import atheris
 from fuzz.targets import NAMES
 
 RESULTS = Path("build/fuzzing")
+CRATE = Path("server/front")
+IN_THE_CRATE = sorted(f"front_{file.stem}" for file in CRATE.glob("fuzz/fuzz_targets/*.rs"))
+# A sanitizer has nothing to find in safe Rust, and would need a nightly compiler.
+CARGO_FLAGS = ["--sanitizer=none", "--codegen-units=16"]
 MOST_SECONDS_PER_INPUT = 20
 PACKAGES = ["carpool_batching", "carpool_protos", "carpool_server"]
 # Instrumenting a module is slow, so these are the ones that decode.
@@ -31,16 +36,24 @@ DECODERS = re.compile(
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
-    parser.add_argument("names", nargs="*", default=NAMES, help=f"some of {', '.join(NAMES)}")
-    parser.add_argument("--seconds", type=int, default=600, help="of CPU time, for each")
+    known = [*NAMES, *IN_THE_CRATE]
+    parser.add_argument("names", nargs="*", default=known, help=f"some of {', '.join(known)}")
+    parser.add_argument(
+        "--seconds", type=int, default=600, help="for each: of CPU time, or by the clock for Rust"
+    )
     parser.add_argument("--memory-mb", type=int, default=1024, help="for each process")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
-        parser.error(f"there is no target {min(unknown)!r}; choose from {', '.join(NAMES)}")
+    if unknown := set(options.names) - set(known):
+        parser.error(f"there is no target {min(unknown)!r}; choose from {', '.join(known)}")
+    in_rust = [name for name in options.names if name in IN_THE_CRATE]
+    in_python = [name for name in options.names if name in NAMES]
+    if in_rust:
+        subprocess.run(["cargo", "fuzz", "build", *CARGO_FLAGS], cwd=CRATE, check=True)
     with atheris.instrument_imports(PACKAGES, other_modules()):
-        targets = {name: importlib.import_module(f"fuzz.targets.{name}") for name in options.names}
+        targets = {name: importlib.import_module(f"fuzz.targets.{name}") for name in in_python}
     forked = multiprocessing.get_context("fork").Process
     runs = {name: forked(target=fuzz, args=(name, targets[name], options)) for name in targets}
+    runs |= {name: forked(target=fuzz_in_rust, args=(name, options)) for name in in_rust}
     for run in runs.values():
         run.start()
     for name, run in runs.items():
@@ -57,11 +70,10 @@ def other_modules():
     return [name for name in names if not DECODERS.match(name)]
 
 
-def fuzz(name, target, options):
-    folder = RESULTS / name
+def prepare(name, options):
+    """Sends this process's output to the log, and returns the corpus and libFuzzer's flags."""
+    folder = (RESULTS / name).resolve()
     (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
-    for number, seed in enumerate(target.SEEDS):
-        (corpus / f"seed-{number}").write_bytes(seed)
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
@@ -69,10 +81,23 @@ def fuzz(name, target, options):
         f"-rss_limit_mb={options.memory_mb}",
         f"-artifact_prefix={folder}/",
         "-max_len=4096",
-        "-timeout=86400",
     ]
-    if name.endswith("_rest"):
+    if name.endswith(("_rest", "json_templates")):
         flags.append("-dict=fuzz/json.dict")
+    return corpus, flags
+
+
+def fuzz_in_rust(name, options):
+    corpus, flags = prepare(name, options)
+    flags += [f"-max_total_time={options.seconds}", f"-timeout={MOST_SECONDS_PER_INPUT}"]
+    command = ["cargo", "fuzz", "run", *CARGO_FLAGS, name, corpus, "--", *flags]
+    sys.exit(subprocess.run(command, cwd=CRATE).returncode)
+
+
+def fuzz(name, target, options):
+    corpus, flags = prepare(name, options)
+    for number, seed in enumerate(target.SEEDS):
+        (corpus / f"seed-{number}").write_bytes(seed)
 
     # libFuzzer's own limits go by the wall clock, which says little where targets share cores.
     def check(data):
@@ -88,7 +113,7 @@ def fuzz(name, target, options):
 
     inputs = itertools.count()
     signal.signal(signal.SIGPROF, give_up)
-    atheris.Setup([name, str(corpus), *flags], check)
+    atheris.Setup([name, str(corpus), *flags, "-timeout=86400"], check)
     atheris.Fuzz()
 
 
