@@ -66,6 +66,7 @@ def megabytes(engine, image):
 
 def wait_until_healthy(engine, image, container):
     container.program.wait_for(lambda: "HTTP on" in container.program.output(), seconds=180)
+    assert "The transport is compiled" in container.program.output()
     container.execute(*engine.config(image)["Healthcheck"]["Test"][1:])
 
 
