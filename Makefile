@@ -78,7 +78,7 @@ build/clients/bin/grpcurl:
 
 # Triton's own load generator completes a run. It needs x86-64 Linux and micromamba.
 test-perf-analyzer: $(EXTENSION) .venv/.runtime
-	CARPOOL_TRANSPORT=compiled scripts/perf_analyzer.sh
+	scripts/perf_analyzer.sh
 
 # Builds both images and serves from each, with Docker or else buildah. BASE and BUILD_FLAGS in the
 # environment go to the build.

@@ -28,6 +28,7 @@ banner=$(mktemp)
 server=$!
 trap 'kill $server; wait $server; rm "$banner"' EXIT
 until grep -q 'HTTP on' "$banner"; do kill -0 $server; sleep 0.1; done
+grep 'The transport is' "$banner"
 grpc=$(grep -oP 'gRPC on \K\S+' "$banner")
 http=$(grep -oP 'HTTP on http://\K[^\s/]+' "$banner")
 curl --silent --show-error --fail --retry 6 --noproxy '*' "http://$http/v2/health/ready"
