@@ -5,6 +5,7 @@ none of the server's GIL, and at a low priority it gives way to requests where c
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
@@ -12,9 +13,7 @@ import sys
 from importlib import import_module
 
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from carpool_server.observability.tracing.sender import READY
 from carpool_server.observability.tracing.spans import Spans
@@ -27,20 +26,20 @@ _NICENESS = 15
 def main(exporter_module: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its input, after the last request.
     named = Resource.create({SERVICE_NAME: "carpool"}).merge(OTELResourceDetector().detect())
-    provider = TracerProvider(ALWAYS_ON, named, shutdown_on_exit=False)
     exporter = import_module(exporter_module).OTLPSpanExporter()
-    provider.add_span_processor(BatchSpanProcessor(exporter))
-    spans = Spans(provider.get_tracer("carpool"))
+    gc.freeze()
     print(READY, flush=True)
-    os.nice(_NICENESS)
+    os.nice(_NICENESS)  # Before the processor starts its thread, which inherits it.
+    processor = BatchSpanProcessor(exporter)
+    spans = Spans(named, processor.on_end)
     with contextlib.suppress(EOFError):
         while True:
             for request in pickle.load(sys.stdin.buffer):
                 spans.add(request)
                 if spans.made >= _FLUSH_EVERY_SPANS:
                     spans.made = 0
-                    provider.force_flush()  # It waits for the collector, and so does the input.
-    provider.shutdown()
+                    processor.force_flush()  # It waits for the collector, and so does the input.
+    processor.shutdown()
     os._exit(0)  # The server is waiting, and the interpreter is slow to take itself apart.
 
 
