@@ -84,12 +84,17 @@ class OnnxSession(Session):
         self._runtime = None
 
 
-def load(path: Path, options: LoadOptions, unfused: Sequence[str] = ()) -> dict[str, Session]:
+def load(
+    path: Path, options: LoadOptions, unfused: Sequence[str] = (), is_ours: bool = False
+) -> dict[str, Session]:
+    """A file that `is_ours` is never written again, so its weights may be mapped."""
     providers = chosen_providers(options)
     file = read_onnx_file(path, with_table_sizes=len(providers) > 1)
     # The options only point at these, so they must stay alive until the session has copied them.
-    weights = {name: _read_weights(path.parent, name) for name in file.external_files}
-    settings = _session_options(path, weights, options)
+    weights = {
+        name: _read_weights(path.parent, name) for name in file.external_files if not is_ours
+    }
+    settings = _session_options(path, weights, options, is_ours)
     # Only where it must, since borrowed weights stay beside the copies that kernels repack.
     if borrows := file.largest_tensor_bytes > _MOST_COPIED_BYTES:
         settings.add_session_config_entry(
@@ -121,10 +126,10 @@ def load(path: Path, options: LoadOptions, unfused: Sequence[str] = ()) -> dict[
     return {DEFAULT_SIGNATURE: OnnxSession(runtime, spec, file.table_sizes)}
 
 
-def load_transformer(path: Path, options: LoadOptions) -> Session:
+def load_transformer(path: Path, options: LoadOptions, is_ours: bool = False) -> Session:
     """On a CPU, the fused SkipLayerNormalization takes three times as long as its parts."""
     unfused = ["SkipLayerNormFusion"] if options.device == "cpu" else []
-    return load(path, options, unfused)[DEFAULT_SIGNATURE]
+    return load(path, options, unfused, is_ours)[DEFAULT_SIGNATURE]
 
 
 def _read_weights(folder: Path, name: str) -> Array:
@@ -137,9 +142,11 @@ def _read_weights(folder: Path, name: str) -> Array:
         raise LoadError(f"the model's external data {name!r} is missing from {folder}") from None
 
 
-def _session_options(path: Path, weights: Mapping[str, Array], options: LoadOptions) -> Any:
+def _session_options(
+    path: Path, weights: Mapping[str, Array], options: LoadOptions, is_ours: bool
+) -> Any:
     sizes = [len(data) for data in weights.values()]
-    cheap = path.stat().st_size + sum(sizes) < CHEAP_MODEL_BYTES
+    cheap = not is_ours and path.stat().st_size + sum(sizes) < CHEAP_MODEL_BYTES
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = 1 if cheap else options.intra_op_threads
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -37,7 +37,7 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
         reader = _reader(repository, made)
         file = made / export.ONNX_FILE if path.name in files.MAIN_FILES else path
         if file.exists():
-            transformer = onnx.load_transformer(file, options)
+            transformer = onnx.load_transformer(file, options, is_ours=file != path)
         else:
             transformer = _in_pytorch(repository, made, options)
         encoder = Encoder(transformer, repository.head, repository.pad_id)
