@@ -16,10 +16,12 @@ from carpool_client.errors import (
 )
 from carpool_client.mapping import Map
 from carpool_client.results import ModelInfo, ModelStatus, Outputs, SignatureInfo, VersionStatus
+from carpool_client.sequences import AsyncSequenceCall, SequenceCall
 
 __all__ = [
     "AsyncClient",
     "AsyncMap",
+    "AsyncSequenceCall",
     "CarpoolError",
     "Client",
     "DeadlineExceeded",
@@ -31,6 +33,7 @@ __all__ = [
     "NotFound",
     "Outputs",
     "ResourceExhausted",
+    "SequenceCall",
     "SignatureInfo",
     "Tls",
     "Unauthenticated",

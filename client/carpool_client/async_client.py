@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncIterable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -13,7 +13,8 @@ from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.exchange import MapPlan
 from carpool_client.requests import Feeds, Header, Version
-from carpool_client.results import ModelInfo, ModelStatus, Outputs
+from carpool_client.results import ModelInfo, ModelStatus, Outputs, read_outputs
+from carpool_client.sequences import AsyncSequenceCall
 from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
 from carpool_client.steps import Methods
 
@@ -81,6 +82,44 @@ class AsyncClient:
         sender = Sender(channels, self._replicas, make_plan, partial(self._do, channels=channels))
         return AsyncMap(sender, inputs, num_parallel_calls, ordered)
 
+    async def stream(
+        self,
+        model: str,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        *,
+        signature: str | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        request_id: str | None = None,
+        metadata: Metadata | None = None,
+    ) -> AsyncGenerator[Outputs, None]:
+        header = Header(model, version, signature, fetches, (), priority, request_id)
+        channels = self._channels.with_metadata(metadata)
+        reply, call = await self._do(self._methods.call("Stream", header, feeds, timeout), channels)
+        try:
+            while reply:
+                yield read_outputs(reply)
+                reply = await call.read()
+        except grpc.aio.AioRpcError as error:
+            raise error_of(error) from None
+        finally:
+            call.cancel()
+
+    def sequence(
+        self,
+        model: str,
+        *,
+        signature: str | None = None,
+        version: Version = None,
+        priority: int = 0,
+        metadata: Metadata | None = None,
+    ) -> AsyncSequenceCall:
+        header = Header(model, version, signature, None, (), priority)
+        do = partial(self._do, channels=self._channels.with_metadata(metadata))
+        return AsyncSequenceCall(self._methods, self._replicas, header, do)
+
     async def describe(
         self, model: str, version: Version = None, timeout: float | None = None
     ) -> ModelInfo:
@@ -98,7 +137,7 @@ class AsyncClient:
         self._replicas.closed = True
         if forking.forked_with_asyncio:
             return
-        for channel in self._channels.all:
+        for channel in (*self._channels.all, *self._channels.sticky):
             await channel.close()
 
     async def __aenter__(self) -> Self:

@@ -2,8 +2,10 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeAlias
@@ -41,6 +43,8 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.lb_policy_name", "round_robin"),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
 ]
+# The steps of a sequence keep to one record of a DNS name, which each client picks by chance.
+_STICKY = '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}'
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,13 +73,19 @@ class Channels:
         self.metadata: tuple[tuple[str, str | bytes], ...] | None = None
         if token is not None:
             self.metadata = (("authorization", f"Bearer {checked_token(token.strip(), 'token')}"),)
-        if tls is None:
-            self.all = [api.insecure_channel(each, _OPTIONS) for each in addresses]
-        else:
+        options, connect = _OPTIONS, api.insecure_channel
+        if tls is not None:
             name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-            credentials = _credentials(tls)
-            self.all = [api.secure_channel(a, credentials, [*_OPTIONS, *name]) for a in addresses]
-        self.stubs = [_stubs(channel) for channel in self.all]
+            options = [*_OPTIONS, *name]
+            connect = partial(api.secure_channel, credentials=_credentials(tls))
+        self.all = [connect(each, options=options) for each in addresses]
+        sticky = [*options, ("grpc.service_config", _STICKY)]
+        self.sticky: list[Any] = []
+        """Those that sequences have needed so far."""
+        self.stubs = [
+            _stubs(channel) | {"Step": _Sticky(partial(connect, each, options=sticky), self.sticky)}
+            for each, channel in zip(addresses, self.all, strict=True)
+        ]
 
     def with_metadata(self, metadata: Metadata | None) -> Self:
         """The same channels, whose calls also carry this."""
@@ -115,6 +125,22 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(ca, key, cert)
 
 
+class _Sticky:
+    """`Run` on a channel of its own, which is made at the first call."""
+
+    def __init__(self, connect: Callable[[], Any], made: list[Any]) -> None:
+        self._connect, self._made = connect, made
+        self._lock = threading.Lock()
+        self._stub: Any = None
+
+    def __call__(self, request: bytes, **options: Any) -> Any:
+        with self._lock:
+            if self._stub is None:
+                self._made.append(channel := self._connect())
+                self._stub = _stubs(channel)["Run"]
+        return self._stub(request, **options)
+
+
 def _stubs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
     """The callable of each method, by name. `Run` and `RunStream` take encoded requests."""
     path = f"/{pb.DESCRIPTOR.services_by_name['Inference'].full_name}/"
@@ -122,7 +148,30 @@ def _stubs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
         **vars(HealthStub(channel)),
         **vars(InferenceStub(channel)),  # type: ignore[no-untyped-call]
         "Run": channel.unary_unary(path + "Run", None, pb.RunResponse.FromString),
+        "Stream": partial(
+            _async_first_reply if isinstance(channel, grpc.aio.Channel) else _first_reply,
+            channel.unary_stream(path + "Stream", None, pb.RunResponse.FromString),
+        ),
         "RunStream": channel.stream_stream(
             path + "RunStream", None, pb.RunStreamResponse.FromString
         ),
     }
+
+
+def _first_reply(stub: Any, request: bytes, **options: Any) -> tuple[Any, Any]:
+    """With the call. Up to here it is tried again as any other is."""
+    call = stub(request, **options)
+    try:
+        return next(call, None), call
+    except BaseException:
+        call.cancel()
+        raise
+
+
+async def _async_first_reply(stub: Any, request: bytes, **options: Any) -> tuple[Any, Any]:
+    call = stub(request, **options)
+    try:
+        return await call.read() or None, call
+    except BaseException:
+        call.cancel()
+        raise

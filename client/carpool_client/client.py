@@ -1,7 +1,8 @@
 """The blocking client."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import grpc
@@ -11,7 +12,8 @@ from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.mapping import Map
 from carpool_client.requests import Feeds, Header, Version
-from carpool_client.results import ModelInfo, ModelStatus, Outputs
+from carpool_client.results import ModelInfo, ModelStatus, Outputs, read_outputs
+from carpool_client.sequences import SequenceCall
 from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
 from carpool_client.steps import Methods
 
@@ -91,6 +93,51 @@ class Client:
         plan = self._do(self._methods.plan_map(header, timeout), channels)
         return Map(channels, self._replicas, plan, inputs, num_parallel_calls, ordered)
 
+    def stream(
+        self,
+        model: str,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        *,
+        signature: str | None = None,
+        version: Version = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        request_id: str | None = None,
+        metadata: Metadata | None = None,
+    ) -> Generator[Outputs, None, None]:
+        """The replies of a model that yields, as they come. `timeout` is for them all.
+
+        Closing the iterator, or dropping it, stops the model. Nothing is retried after a reply.
+        """
+        header = Header(model, version, signature, fetches, (), priority, request_id)
+        channels = self._channels.with_metadata(metadata)
+        reply, call = self._do(self._methods.call("Stream", header, feeds, timeout), channels)
+        forking.busy.add(call)
+        try:
+            while reply is not None:
+                yield read_outputs(reply)
+                reply = next(call, None)
+        except grpc.RpcError as error:
+            raise error_of(error) from None
+        finally:
+            call.cancel()
+            forking.busy.discard(call)
+
+    def sequence(
+        self,
+        model: str,
+        *,
+        signature: str | None = None,
+        version: Version = None,
+        priority: int = 0,
+        metadata: Metadata | None = None,
+    ) -> SequenceCall:
+        """For `with`. Each `run` of it is a step, and the server keeps the state between them."""
+        header = Header(model, version, signature, None, (), priority)
+        do = partial(self._do, channels=self._channels.with_metadata(metadata))
+        return SequenceCall(self._methods, self._replicas, header, do)
+
     def describe(
         self, model: str, version: Version = None, timeout: float | None = None
     ) -> ModelInfo:
@@ -111,7 +158,7 @@ class Client:
         self._replicas.closed = True
         if forking.forked_while_busy:
             return
-        for channel in self._channels.all:
+        for channel in (*self._channels.all, *self._channels.sticky):
             channel.close()
 
     def __enter__(self) -> Self:

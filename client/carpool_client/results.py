@@ -109,6 +109,7 @@ def _signature(s: pb.SignatureDescription) -> SignatureInfo:
         _specs(s.outputs),
         strict_shapes=not s.loose_shapes,
         stateful=s.stateful,
+        streams=s.streams,
         is_table=s.is_table,
         examples={tensor.name: from_tensor(tensor).tolist() for tensor in s.examples},
         class_names={t.name: list(t.class_names) for t in s.outputs if t.class_names},

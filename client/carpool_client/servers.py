@@ -110,7 +110,7 @@ class Servers:
         is_repeat = False
         give_up = deadline.at if deadline.at < math.inf else time.monotonic() + _PATIENCE_SECONDS
         for pause in self._pauses():
-            if method == "Run" and error.may_have_run and not is_repeat:
+            if method in ("Run", "Stream") and error.may_have_run and not is_repeat:
                 if once:
                     raise _not_sent_again(error) from None
                 is_repeat, request = True, request + _REPEAT

@@ -1,6 +1,7 @@
 """The logic of each client method, written once for both clients, as procedures."""
 
 import math
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -45,23 +46,26 @@ class Methods:
         self._models: dict[tuple[str, Version], ModelInfo] = {}
 
     def run(self, header: Header, feeds: Feeds, timeout: float | None) -> Steps[Outputs]:
+        return read_outputs((yield from self.call("Run", header, feeds, timeout)))
+
+    def call(self, method: str, header: Header, feeds: Feeds, timeout: float | None) -> Steps[Any]:
         deadline = Deadline(timeout)
         remembered = self._models.get((header.model, header.version))
-        info = remembered or (yield from self._describe_for_casting(header, deadline, retry=False))
+        info = remembered or (yield from self.describe_for_casting(header, deadline, retry=False))
         first = RequestEncoder(header, info)
         try:
-            return (yield from self._send(first, feeds, deadline))
+            return (yield from self._send(method, first, feeds, deadline))
         except InvalidArgument as error:
             if info is not remembered:
                 raise
             # The model may have been replaced by one with other dtypes.
-            fresh = yield from self._describe_for_casting(header, deadline, retry=True)
+            fresh = yield from self.describe_for_casting(header, deadline, retry=True)
             if fresh is None or (info is not None and fresh.signatures == info.signatures):
                 raise
             second = RequestEncoder(header, fresh)
             if error.may_have_run and (first.has_effects or second.has_effects):
                 raise
-        return (yield from self._send(second, feeds, deadline))
+        return (yield from self._send(method, second, feeds, deadline))
 
     def plan_map(self, header: Header, timeout: float | None) -> Steps[MapPlan]:
         """Raises what would otherwise be the error of every element."""
@@ -124,11 +128,14 @@ class Methods:
                 raise DeadlineExceeded(grpc.StatusCode.DEADLINE_EXCEEDED, message)
             yield Pause(_READY_POLL_SECONDS)
 
-    def _send(self, encoder: RequestEncoder, feeds: Feeds, deadline: Deadline) -> Steps[Outputs]:
-        call = self._replicas.call("Run", encoder.encode(feeds), deadline, once=encoder.has_effects)
-        return read_outputs((yield from call))
+    def _send(
+        self, method: str, encoder: RequestEncoder, feeds: Feeds, deadline: Deadline
+    ) -> Steps[Any]:
+        return self._replicas.call(
+            method, encoder.encode(feeds), deadline, once=encoder.has_effects
+        )
 
-    def _describe_for_casting(
+    def describe_for_casting(
         self, header: Header, deadline: Deadline, retry: bool
     ) -> Steps[ModelInfo | None]:
         """If this fails, `Run` goes ahead and gives the error, so that the server counts it."""

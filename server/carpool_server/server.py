@@ -33,6 +33,7 @@ from carpool_server.serving.following import knowing_callers
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
 from carpool_server.serving.registry import Registry
+from carpool_server.serving.sequences import Sequences
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints, Hooks
 from carpool_server.transports.choice import open_ports
@@ -76,6 +77,7 @@ class Server:
         )
         self.registry = Registry()
         self.gateway = Gateway(self.registry, self.scheduler)
+        self.sequences = Sequences(self.gateway, settings.auth.tokens_file is not None)
         self.health = Health(self.registry, self.scheduler, self.gateway, settings.strict_start)
         self._grpc_health = HealthService(self.health.is_ready, settings.read_timeout_s)
         self.manager = ModelManager(
@@ -131,9 +133,11 @@ class Server:
         """What is served: one entry for each protocol."""
         served = [
             operator_endpoints(self.health, self.metrics, self.status),
-            native.endpoints(self.gateway, self.settings.max_request_bytes),
+            native.endpoints(self.gateway, self.sequences, self.settings.max_request_bytes),
             text.endpoints(self.gateway, self.health, self.settings.max_request_bytes),
-            kserve.endpoints(self.gateway, self.health, self.manager, self.settings),
+            kserve.endpoints(
+                self.gateway, self.sequences, self.health, self.manager, self.settings
+            ),
             self._tf_serving_endpoints(),
             mlflow.endpoints(self.gateway, self.health),
         ]

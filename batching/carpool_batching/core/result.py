@@ -77,6 +77,14 @@ class Result(Mapping[str, Array]):
         self.names = names or tuple(tensor.name for tensor in layout)
         self.metadata = metadata
 
+    def only(self, names: Sequence[str]) -> "Result":
+        """Those of these outputs that it has."""
+        kept = [place for place, tensor in enumerate(self.layout) if tensor.name in names]
+        layout = tuple([self.layout[place] for place in kept])
+        if len(kept) < len(names):
+            names = tuple(name for name in names if any(t.name == name for t in layout))
+        return Result(layout, [self.buffers[place] for place in kept], names, self.metadata)
+
     def __getitem__(self, name: str) -> Array:
         for tensor, buffer in zip(self.layout, self.buffers, strict=True):
             if tensor.name == name:

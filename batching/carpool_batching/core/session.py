@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy.typing as npt
 
@@ -13,6 +13,14 @@ from carpool_batching.core.errors import Code, SessionError
 from carpool_batching.core.spec import SessionSpec
 
 Tensors: TypeAlias = Mapping[str, Array]
+
+
+class Step(NamedTuple):
+    """A request's place in a sequence."""
+
+    id: int | str
+    start: bool = False
+    end: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,12 @@ class RunOptions:
     """Passed to the wrapped session as they are."""
     intra_op_threads: int | None = None
     """The most threads that one run should use. The scheduler fills it in from the pool."""
+    step: Step | None = None
+    """Only a `SequenceSession` heeds it."""
+    streamed: bool = False
+    """Whether the caller can take an `Opening`, and so any number of replies."""
+    caller_parameters: str = ""
+    """A JSON object, for a model that is given each request by itself. It splits no batch."""
 
 
 DEFAULT_OPTIONS = RunOptions()

@@ -97,6 +97,10 @@ class SessionSpec:
     strict_shapes: bool = field(default=True, kw_only=True)
     stateful: bool = field(default=False, kw_only=True)
     method: str = field(default="", kw_only=True)
+    streams: bool = field(default=False, kw_only=True)
+    """Whether a request gets any number of replies."""
+    takes_sequence_id: bool = field(default=False, kw_only=True)
+    """Whether it keeps the state of sequences itself, and is told of each step by parameters."""
     is_table: bool = field(default=False, kw_only=True)
     """Whether the inputs are a table's columns: text may have gaps, and other columns may come."""
     examples: Mapping[str, Sequence[Any]] = field(default_factory=dict, kw_only=True, compare=False)

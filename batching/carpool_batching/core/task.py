@@ -16,6 +16,7 @@ from carpool_batching.core.layout import Buffer, Layout, with_rows
 from carpool_batching.core.options import BatchingOptions
 from carpool_batching.core.padding import Padding
 from carpool_batching.core.result import Result, RunMetadata
+from carpool_batching.core.session import RunOptions
 
 Outcome: TypeAlias = Result | SessionError
 
@@ -55,6 +56,8 @@ class Plan:
     """The size of all but the strings, whose size is not in the layout."""
     strings: tuple[int, ...] = ()
     """Where in the layout the tensors of strings are."""
+    asked: RunOptions | None = None
+    """What it was prepared with, where the session needs that again."""
     _repeats: dict[int, "Plan"] = field(default_factory=dict, init=False, repr=False)
 
     def repeated(self, count: int) -> "Plan":

@@ -57,6 +57,10 @@ class ScheduledSession(Session):
     def abort(self) -> None:
         """Takes no more requests and fails those not yet running. `close` would run them."""
 
+    def inner(self) -> Sequence["ScheduledSession"]:
+        """The queues that it owns and passes its requests to."""
+        return ()
+
     def submit(
         self,
         feeds: Mapping[str, npt.ArrayLike],

@@ -233,6 +233,7 @@ class RunRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     REPEAT_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.int
     label: _builtins.str
@@ -256,6 +257,10 @@ class RunRequest(_message.Message):
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Graph nodes to run for their effects."""
 
+    @_builtins.property
+    def sequence(self) -> Global___SequenceStep:
+        """For a model that keeps state from one request to the next."""
+
     def __init__(
         self,
         *,
@@ -269,16 +274,58 @@ class RunRequest(_message.Message):
         priority: _builtins.int = ...,
         id: _builtins.str = ...,
         repeat: _builtins.bool = ...,
+        sequence: Global___SequenceStep | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["label", b"label", "sequence", b"sequence", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feeds", b"feeds", "fetches", b"fetches", "id", b"id", "label", b"label", "model", b"model", "priority", b"priority", "repeat", b"repeat", "signature", b"signature", "targets", b"targets", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feeds", b"feeds", "fetches", b"fetches", "id", b"id", "label", b"label", "model", b"model", "priority", b"priority", "repeat", b"repeat", "sequence", b"sequence", "signature", b"signature", "targets", b"targets", "version", b"version", "version_choice", b"version_choice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_version_choice: _TypeAlias = _typing.Literal["version", "label"]  # noqa: Y015
     _WhichOneofArgType_version_choice: _TypeAlias = _typing.Literal["version_choice", b"version_choice"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_version_choice) -> _WhichOneofReturnType_version_choice | None: ...
 
 Global___RunRequest: _TypeAlias = RunRequest  # noqa: Y015
+
+@_typing.final
+class SequenceStep(_message.Message):
+    """The steps of a sequence run in the order that they arrive, and must all go to one server. One for
+    a sequence that has ended, expired or lost its state fails with INVALID_ARGUMENT, and one for
+    another token's sequence with PERMISSION_DENIED.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    text: _builtins.str
+    start: _builtins.bool
+    """Begins the sequence, anew if it is live. If this step fails, there is no sequence."""
+    end: _builtins.bool
+    """Ends the sequence after this step."""
+    close: _builtins.bool
+    """Ends the sequence and runs nothing."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        text: _builtins.str = ...,
+        start: _builtins.bool = ...,
+        end: _builtins.bool = ...,
+        close: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "number", b"number", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "end", b"end", "id", b"id", "number", b"number", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_id: _TypeAlias = _typing.Literal["number", "text"]  # noqa: Y015
+    _WhichOneofArgType_id: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_id) -> _WhichOneofReturnType_id | None: ...
+
+Global___SequenceStep: _TypeAlias = SequenceStep  # noqa: Y015
 
 @_typing.final
 class RunResponse(_message.Message):
@@ -676,6 +723,8 @@ class SignatureDescription(_message.Message):
     LOOSE_SHAPES_FIELD_NUMBER: _builtins.int
     IS_TABLE_FIELD_NUMBER: _builtins.int
     EXAMPLES_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     batching_mode: _builtins.str
     """`batch`, `map` or `off`."""
@@ -687,6 +736,10 @@ class SignatureDescription(_message.Message):
     """The shapes are only hints, and the model may take others."""
     is_table: _builtins.bool
     """The inputs are a table's columns. Among text, the one character U+0000 is a missing value."""
+    streams: _builtins.bool
+    """It is called with `Stream`."""
+    sequences: _builtins.bool
+    """Each request is a step of a sequence."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorDescription]: ...
     @_builtins.property
@@ -707,10 +760,12 @@ class SignatureDescription(_message.Message):
         loose_shapes: _builtins.bool = ...,
         is_table: _builtins.bool = ...,
         examples: _abc.Iterable[Global___Tensor] | None = ...,
+        streams: _builtins.bool = ...,
+        sequences: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_mode", b"batching_mode", "batching_note", b"batching_note", "examples", b"examples", "inputs", b"inputs", "is_table", b"is_table", "loose_shapes", b"loose_shapes", "name", b"name", "outputs", b"outputs", "stateful", b"stateful"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching_mode", b"batching_mode", "batching_note", b"batching_note", "examples", b"examples", "inputs", b"inputs", "is_table", b"is_table", "loose_shapes", b"loose_shapes", "name", b"name", "outputs", b"outputs", "sequences", b"sequences", "stateful", b"stateful", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

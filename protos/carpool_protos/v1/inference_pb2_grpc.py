@@ -44,6 +44,11 @@ class InferenceStub:
                 request_serializer=carpool__protos_dot_v1_dot_inference__pb2.RunStreamRequest.SerializeToString,
                 response_deserializer=carpool__protos_dot_v1_dot_inference__pb2.RunStreamResponse.FromString,
                 _registered_method=True)
+        self.Stream = channel.unary_stream(
+                '/carpool.v1.Inference/Stream',
+                request_serializer=carpool__protos_dot_v1_dot_inference__pb2.RunRequest.SerializeToString,
+                response_deserializer=carpool__protos_dot_v1_dot_inference__pb2.RunResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/carpool.v1.Inference/ListModels',
                 request_serializer=carpool__protos_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -91,6 +96,16 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Stream(self, request, context):
+        """Runs a model that answers a request any number of times, such as once for each token. `Run`
+        refuses such a model with UNIMPLEMENTED, and any other model gives one response here. The model
+        goes on only as fast as you read, and stops if you cancel. An error, even after some responses,
+        is the call's status.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Lists every model that the server knows of, loaded or not.
         """
@@ -117,6 +132,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.RunStream,
                     request_deserializer=carpool__protos_dot_v1_dot_inference__pb2.RunStreamRequest.FromString,
                     response_serializer=carpool__protos_dot_v1_dot_inference__pb2.RunStreamResponse.SerializeToString,
+            ),
+            'Stream': grpc.unary_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=carpool__protos_dot_v1_dot_inference__pb2.RunRequest.FromString,
+                    response_serializer=carpool__protos_dot_v1_dot_inference__pb2.RunResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -183,6 +203,33 @@ class Inference:
             '/carpool.v1.Inference/RunStream',
             carpool__protos_dot_v1_dot_inference__pb2.RunStreamRequest.SerializeToString,
             carpool__protos_dot_v1_dot_inference__pb2.RunStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/carpool.v1.Inference/Stream',
+            carpool__protos_dot_v1_dot_inference__pb2.RunRequest.SerializeToString,
+            carpool__protos_dot_v1_dot_inference__pb2.RunResponse.FromString,
             options,
             channel_credentials,
             insecure,

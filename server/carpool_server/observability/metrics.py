@@ -43,6 +43,11 @@ _COUNTERS: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
         lambda v: sum(session.verdict.unsafe for session in _checked(v)),
     ),
 }
+_LASTING: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
+    "live_sequences": ("Sequences that have started and not ended.", ServedVersion.live_sequences),
+    "sequence_state_bytes": ("State kept for sequences.", ServedVersion.sequence_state_bytes),
+    "live_streams": ("Requests whose replies are being streamed.", ServedVersion.live_streams),
+}
 
 
 class ServerCollector(Collector):
@@ -191,11 +196,15 @@ def _gauges(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
         if resident := sum(map(resident_bytes, version.worker_pids())):
             memory.add_metric(_labels(version), resident)
     yield from (queued, memory)
+    for name, (text, read) in _LASTING.items():
+        gauge = GaugeMetricFamily(f"carpool_{name}", text, labels=_VERSION)
+        for version in versions:
+            gauge.add_metric(_labels(version), read(version))
+        yield gauge
 
 
 def _checked(version: ServedVersion) -> list[CheckedSession]:
-    sessions = [signature.session for signature in version.signatures.values()]
-    return [session for session in sessions if isinstance(session, CheckedSession)]
+    return [session for session in version.sessions if isinstance(session, CheckedSession)]
 
 
 def _labels(version: ServedVersion) -> list[str]:

@@ -158,7 +158,7 @@ def _details(version: ServedVersion) -> Json:
 
 def _signature(version: ServedVersion, name: str, recent: Recent, in_detail: bool) -> Json:
     signature = version.signatures[name]
-    session = signature.session
+    session = next(iter(signature.session.inner()), signature.session)
     learned = curves(session.cost_curves()) if isinstance(session, QueuedSession) else []
     sentence, factor = _gain(version, signature, learned, recent)
     brief = {"name": name, "mode": signature.mode, "summary": sentence, "gain": factor}

@@ -25,6 +25,7 @@ from carpool_batching import (
 from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
+from carpool_batching.core.session import Step
 from carpool_batching.core.task import NodeCall, Outcome, Plan, Task, code_and_run
 from carpool_server.serving.answer_sizes import declared_bytes
 from carpool_server.serving.columns import without_spare_ones
@@ -43,6 +44,7 @@ logger = logging.getLogger(__name__)
 
 # Callers choose shapes, so the number of headers remembered needs a bound.
 _MAX_ROUTES = 8192
+_MAX_KEPT_TEXT = 1024
 
 
 class Header(NamedTuple):
@@ -64,6 +66,17 @@ class Header(NamedTuple):
     """Whether a shape may end in a 1 that the model's does not have."""
     parameters: tuple[tuple[str, str | int | float | bool], ...] = ()
     """For the model, as `RunOptions` has them."""
+    step: Step | None = None
+    """A step goes in through `Sequences`."""
+    streamed: bool = False
+    """Whether its caller can take many replies."""
+    caller_parameters: str = ""
+    """A JSON object of the parameters that mean nothing to the server."""
+
+    @property
+    def recurs(self) -> bool:
+        """Whether its route is worth keeping. Only the model can tell whether targets are real."""
+        return not (self.targets or self.step or len(self.caller_parameters) > _MAX_KEPT_TEXT)
 
 
 class Route(NamedTuple):
@@ -293,6 +306,14 @@ class Gateway:
         for follower in self.followers:
             follower(ended, members)
 
+    def count_late_failure(
+        self, header: Header, error: SessionError, version: ServedVersion, request_id: RequestId
+    ) -> None:
+        """For a stream, which was counted as answered when it opened."""
+        version.meter(header.api, header.signature).failed(error.code)
+        self.failures.ended(version.name, version.number, error, 1)
+        _log_failure(header.api, request_id, error, version)
+
     def route(self, header: Header) -> Route:
         return self._routes.get(header) or self._route(header)
 
@@ -307,7 +328,7 @@ class Gateway:
     def _look_up(self, header: Header) -> Route | Dealer[Route]:
         # Taken before the look-up, so that a route that is already stale lands in a dropped dict.
         routes, dealers, registry = self._routes, self._dealers, self.registry
-        if header.targets:  # Only the model can tell whether they are real, or any size at all.
+        if not header.recurs:
             routes, dealers = {}, {}
         if len(routes) + len(dealers) >= _MAX_ROUTES:
             routes.clear()
@@ -316,7 +337,7 @@ class Gateway:
         weighted = []
         for share in registry.shares(header.model, header.version, header.label):
             with contextlib.suppress(SessionError):
-                route = self._route_to(share.served, share.tryout, header)._replace(share=share)
+                route = self.route_to(share.served, share.tryout, header)._replace(share=share)
                 weighted.append((route, share.rollout.shares[share.number]))
         if weighted:
             dealers[header] = dealer = Dealer(weighted)
@@ -326,7 +347,7 @@ class Gateway:
         except Unopened as error:
             return self._route_to_wait(error.version, header)
         tryout = registry.tryout(version, header.version, header.label)
-        routes[header] = route = self._route_to(version, tryout, header)
+        routes[header] = route = self.route_to(version, tryout, header)
         return route
 
     def _route_to_wait(self, unopened: SleepingVersion, header: Header) -> Route:
@@ -338,7 +359,7 @@ class Gateway:
         plan = session.prepare(header.layout)
         return Route(unopened, session, plan, self.unrouted[header.api], header, self)
 
-    def _route_to(self, version: ServedVersion, tryout: Tryout | None, header: Header) -> Route:
+    def route_to(self, version: ServedVersion, tryout: Tryout | None, header: Header) -> Route:
         signature = version.signature_for(header.signature, [t.name for t in header.layout])
         if tryout:
             credit = partial(_credit, tryout.candidate)
@@ -352,7 +373,12 @@ class Gateway:
         layout = header.layout
         if header.spare_ones:
             layout = without_spare_ones(layout, version, signature)
-        options = RunOptions(parameters=dict(header.parameters))
+        options = RunOptions(
+            parameters=dict(header.parameters),
+            step=header.step,
+            streamed=header.streamed,
+            caller_parameters=header.caller_parameters,
+        )
         plan = session.prepare(layout, header.fetches, header.targets, options)
         size = declared_bytes(version.signature(signature).spec, plan.fetches, plan.rows)
         meter = version.meter(header.api, signature)

@@ -14,6 +14,8 @@ from carpool_batching import (
     Verdict,
 )
 from carpool_batching.core.tables import MATRIX_INPUT, MATRIX_SIGNATURE
+from carpool_batching.wrappers.sequences import SequenceSession
+from carpool_batching.wrappers.streams import StreamingSession
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.serving.holds import Holds
 from carpool_server.serving.meters import RequestMeter, VersionMeters
@@ -104,6 +106,24 @@ class ServedVersion:
         texts = (key for key, spec in specs if spec.measure and set(inputs) <= spec.inputs.keys())
         return name or (next(texts, "") if inputs else "")
 
+    def live_sequences(self) -> int:
+        """Closing waits for them, and for `live_streams`."""
+        return sum(s.live_sequences() for s in self.sessions if isinstance(s, SequenceSession))
+
+    def live_streams(self) -> int:
+        return sum(s.live_streams() for s in self.sessions if isinstance(s, StreamingSession))
+
+    def sequence_state_bytes(self) -> int:
+        return sum(s.state_bytes for s in self.sessions if isinstance(s, SequenceSession))
+
+    @property
+    def sessions(self) -> list[ScheduledSession]:
+        """Those of its signatures, and those inside them."""
+        sessions = [signature.session for signature in self.signatures.values()]
+        for session in sessions:  # It grows as it is walked.
+            sessions += session.inner()
+        return sessions
+
     def queued_rows(self) -> int:
         return sum(queue.queued_rows() for queue in self._queues)
 
@@ -113,6 +133,8 @@ class ServedVersion:
     @property
     def is_busy(self) -> bool:
         """Whether it has work in flight."""
+        if self.live_sequences() or self.live_streams():
+            return True
         return bool(self.longest_run_seconds() or self.queued_rows() or self.holds.any_out)
 
     def hand_over_if_stuck(self) -> None:
@@ -136,5 +158,4 @@ class ServedVersion:
 
     @property
     def _queues(self) -> list[QueuedSession]:
-        sessions = [signature.session for signature in self.signatures.values()]
-        return [session for session in sessions if isinstance(session, QueuedSession)]
+        return [session for session in self.sessions if isinstance(session, QueuedSession)]

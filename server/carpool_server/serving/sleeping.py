@@ -38,7 +38,8 @@ class WaitingSession(ScheduledSession):
         targets: Sequence[str] = (),
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Plan:
-        return checked_plan(self.spec, layout, fetches, targets, options)
+        plan = checked_plan(self.spec, layout, fetches, targets, options)
+        return replace(plan, asked=replace(options, cancellation=None))
 
     def enqueue(self, task: Task) -> None:
         self._room.enter(task, self._resume)
@@ -89,7 +90,9 @@ def _pass_on(successor: Callable[[], ServedVersion], signature: str, task: Task)
         return
     # A pipeline's call, which has to stay on this version, or a request with nowhere to go.
     session, plan = successor().signature(signature).session, task.plan
-    options = RunOptions(pool=plan.pool or None, parameters=plan.parameters)
+    options = replace(
+        plan.asked or DEFAULT_OPTIONS, pool=plan.pool or None, parameters=plan.parameters
+    )
     task.replan(session.prepare(plan.layout, plan.fetches, plan.targets, options))
     session.enqueue(task)
     session.scheduler.wake()

@@ -19,6 +19,7 @@ from carpool_server.settings.fields import (
     Version,
 )
 from carpool_server.settings.graph import GraphSettings
+from carpool_server.settings.sequence import SequenceSettings
 from carpool_server.settings.tensors import InputSettings, OutputSettings
 from carpool_server.settings.text import TextSettings
 from carpool_server.settings.triton import TritonModelSettings
@@ -208,6 +209,11 @@ class ExecutionSettings(Table):
         description="A run that takes longer than this counts as hung. A child process is then "
         "replaced; a hung thread cannot be, so the server stops reporting that it is live.",
     )
+    max_streams: Count = Field(
+        default=1024,
+        description="For a model that [streams its replies](../guides/streams-and-state.md): past "
+        "this many streams at once, new ones are refused as UNAVAILABLE.",
+    )
     imports: Texts = Field(
         default=(),
         description="Modules to import first, for the custom operators that they register.",
@@ -339,6 +345,11 @@ class ModelSettings(Table):
     )
     outputs: dict[str, OutputSettings] = Field(
         default={}, description="Corrects or reshapes an output, or declares it for TorchScript."
+    )
+    sequence: SequenceSettings | None = Field(
+        default=None,
+        description="Makes each request a step of a [sequence](../guides/streams-and-state.md), "
+        "whose state is kept from one step to the next.",
     )
     text: TextSettings | None = Field(
         default=None,

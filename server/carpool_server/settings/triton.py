@@ -20,3 +20,6 @@ class TritonModelSettings(Table):
         default={}, description="The `label_filename` to report for an output."
     )
     parameters: dict[str, str] = Field(default={}, description="The `parameters` to report.")
+    state_outputs: tuple[str, ...] = Field(
+        default=(), description="Those under `[outputs]` that only feed a sequence's state."
+    )

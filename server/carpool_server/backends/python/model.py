@@ -7,6 +7,7 @@ import logging
 import threading
 import traceback
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,13 @@ from carpool_batching import (
 from carpool_batching.core.session import refuse_targets
 from carpool_server.backends.options import DEFAULT_SIGNATURE, LoadError, LoadOptions
 from carpool_server.backends.outputs import conform_output, model_fault
+from carpool_server.backends.python.generators import Generators
 from carpool_server.backends.python.imports import ModelPackage, active_package
 
 logger = logging.getLogger(__name__)
+
+# No caller's sequence has this id.
+_WARM_UP_STEP: dict[str, Any] = {"sequence_id": 0, "sequence_start": True, "sequence_end": True}
 
 
 class PythonSession(Session):
@@ -35,6 +40,10 @@ class PythonSession(Session):
         self._model = model
         self._package = package
         self._entered = threading.Lock()
+        self._generators = Generators(partial(self._conform, fetches=None))
+        self._told = _sequence_arguments(model, spec.inputs)
+        if spec.streams or spec.takes_sequence_id:
+            self._call = self._call_or_take_turn  # type: ignore[method-assign]
 
     def run(
         self,
@@ -51,17 +60,51 @@ class PythonSession(Session):
                 raise SessionClosed
             token = active_package.set(self._package)
             try:
-                returned = self._model.run(**writable)
+                return self._call(writable, fetches, options.parameters)
             except SystemExit as error:
                 raise model_fault(f"the model called exit({error.code!r})") from error
             finally:
                 active_package.reset(token)
-            return self._conform(returned, fetches)
+
+    def _call(
+        self, feeds: Tensors, fetches: Sequence[str] | None, parameters: Mapping[str, Any]
+    ) -> Tensors:
+        return self._conform(self._model.run(**feeds), fetches)
+
+    def _call_or_take_turn(
+        self, feeds: Tensors, fetches: Sequence[str] | None, parameters: Mapping[str, Any]
+    ) -> Tensors:
+        if parameters.get("turn") == "forget":
+            self._forget(parameters["sequence_id"])
+            return {}
+        if "turn" in parameters:
+            return self._generators.turn(parameters)
+        step = _WARM_UP_STEP | {key: parameters[key] for key in _WARM_UP_STEP if key in parameters}
+        is_kept = False
+        try:
+            returned = self._model.run(**feeds, **{name: step[name] for name in self._told})
+            if self.spec.streams:
+                outputs = self._generators.start(returned, parameters)
+            else:
+                outputs = self._conform(returned, fetches)
+            is_kept = "sequence_id" in parameters
+            return outputs
+        finally:
+            if self._told and step["sequence_start"] and not is_kept:
+                self._forget(step["sequence_id"])
+
+    def _forget(self, sequence_id: object) -> None:
+        try:
+            if end_sequence := getattr(self._model, "end_sequence", None):
+                end_sequence(sequence_id)
+        except Exception:
+            logger.exception("Model.end_sequence failed in %s", self._package.folder)
 
     def close(self) -> None:
         with self._entered:
             model, self._model = self._model, None
             if model is not None:
+                self._generators.close()
                 _close(model, self._package)
 
     def _conform(self, returned: object, fetches: Sequence[str] | None) -> Tensors:
@@ -92,7 +135,13 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
             raise LoadError(f"{path.name} must define `class Model`, with inputs, outputs and run")
         model = model_class(**_constructor_arguments(model_class, options))
         inputs, outputs = _declared(model, "inputs"), _declared(model, "outputs")
-        spec = SessionSpec(inputs, outputs, stateful=_is_stateful(model))
+        spec = SessionSpec(
+            inputs,
+            outputs,
+            stateful=_is_stateful(model),
+            streams=inspect.isgeneratorfunction(inspect.unwrap(getattr(model, "run", len))),
+            takes_sequence_id=bool(_sequence_arguments(model, inputs)),
+        )
         _check_run(model, spec)
     except (Exception, SystemExit) as error:
         _close(model, package)
@@ -157,16 +206,24 @@ def _is_stateful(model: object) -> bool:
     return stateful
 
 
+def _sequence_arguments(model: object, inputs: Mapping[str, TensorSpec]) -> list[str]:
+    """The parameters of `run` that are told of its sequence."""
+    run = getattr(model, "run", None)
+    taken = inspect.signature(run).parameters if callable(run) else ()
+    return [name for name in _WARM_UP_STEP if name in taken and name not in inputs]
+
+
 def _check_run(model: object, spec: SessionSpec) -> None:
     run = getattr(model, "run", None)
     if not callable(run):
         raise LoadError("Model needs a method `run`, which takes the inputs by name")
-    if inspect.iscoroutinefunction(run):
+    if inspect.iscoroutinefunction(run) or inspect.isasyncgenfunction(run):
         raise LoadError("Model.run must be an ordinary method, not `async def`")
     required = [name for name, tensor in spec.inputs.items() if not tensor.optional]
+    told = _sequence_arguments(model, spec.inputs)
     for names in (list(spec.inputs), required):
         try:
-            inspect.signature(run).bind(**dict.fromkeys(names))
+            inspect.signature(run).bind(**dict.fromkeys([*names, *told]))
         except TypeError as error:
             raise LoadError(
                 f"Model.run cannot be called with the inputs {names}: {error}"

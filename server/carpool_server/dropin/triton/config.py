@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool_server.dropin.triton.ensemble import as_pipeline
+from carpool_server.dropin.triton.sequences import with_sequences
 from carpool_server.dropin.triton.support import BACKENDS, THREAD_PARAMETERS, ignored, refusals
 from carpool_server.dropin.triton.text import NOT_GIVEN, parse_config
 from carpool_server.settings import Layer, SettingsError
@@ -54,6 +55,8 @@ def _settings(config: Any, folder: Path) -> _Table:
         "versions": _versions(config.version_policy),
         "warmup": _warmup(config),
     }
+    if config.HasField("sequence_batching"):
+        tables = with_sequences(config, tables, _dtype)
     if config.HasField("ensemble_scheduling"):
         tables = as_pipeline(config, tables)
     return {key: table for key, table in tables.items() if table}

@@ -20,8 +20,13 @@ def _label_files(config: Path) -> frozenset[str]:
 
 def _warmup_files(config: Path) -> frozenset[str]:
     with suppress(*_DAMAGED):
-        inputs = (x for sample in parse_config(config).model_warmup for x in sample.inputs.values())
-        return frozenset(f"warmup/{x.input_data_file}" for x in inputs if x.input_data_file)
+        parsed = parse_config(config)
+        inputs = (x for sample in parsed.model_warmup for x in sample.inputs.values())
+        states = (x for state in parsed.sequence_batching.state for x in state.initial_state)
+        return frozenset(
+            [f"warmup/{x.input_data_file}" for x in inputs if x.input_data_file]
+            + [f"initial_state/{x.data_file}" for x in states if x.data_file]
+        )
     return frozenset()
 
 

@@ -28,6 +28,7 @@ _TENSORRT = "it is for TensorRT, which is not supported"
 # Each of these changes what the model is fed, or what it answers.
 _REFUSED = {
     "model_transaction_policy.decoupled": "decoupled mode is not supported",
+    "sequence_batching.iterative_sequence": "iterative sequences are not supported",
     "input.allow_ragged_batch": _RAGGED,
     "batch_input": _RAGGED,
     "batch_output": _RAGGED,
@@ -43,6 +44,8 @@ _REFUSED = {
 _QUEUE = "dynamic_batching.default_queue_policy"
 _IGNORED = {
     "dynamic_batching.preferred_batch_size": "batches take any size up to max_batch_size",
+    "sequence_batching.oldest.preferred_batch_size": "batches take any size up to max_batch_size",
+    "sequence_batching.direct.minimum_slot_utilization": "a batch has only the steps that wait",
     "dynamic_batching.preserve_ordering": "a stream always replies in order",
     "dynamic_batching.default_priority_level": "a request without a priority has level 2",
     "dynamic_batching.priority_queue_policy": "all priorities share one queue",
@@ -79,8 +82,6 @@ def refusals(config: Any) -> Iterator[str]:
         yield f"default_model_filename {config.default_model_filename!r:.80} is not for its backend"
     if config.runtime.endswith(".py"):
         yield f"runtime {config.runtime!r:.80}: {_PORT_IT}"
-    if config.HasField("sequence_batching"):
-        yield "sequence_batching: state that is kept between requests is not supported"
     for field, reason in _among(config, _REFUSED):
         yield f"{field}: {reason}"
 

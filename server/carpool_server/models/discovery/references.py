@@ -44,8 +44,8 @@ def references(file: Path, triton: TritonReader = NO_TRITON) -> frozenset[str]:
             for node in ast.walk(ast.parse(file.read_bytes())):
                 found.update(_modules(node), _data_paths(node))
         elif meant_name(file.name).lower().endswith(".toml") and size <= _MAX_TEXT_BYTES:
-            warmup = tomllib.loads(file.read_text("utf-8-sig")).get("warmup")
-            found.update(_warmup_files(warmup))
+            settings = tomllib.loads(file.read_text("utf-8-sig"))
+            found.update(_warmup_files([settings.get("warmup"), settings.get("sequence")]))
         elif meant_name(file.name) == TRITON_CONFIG:
             found.update(triton.label_files(file), triton.warmup_files(file))
     except (SyntaxError, ValueError, RecursionError, MemoryError):

@@ -141,6 +141,14 @@ class Copies:
             lambda session: workers and workers[session].trouble(),
         )
 
+    def each(self, signature: str) -> list[Session]:
+        return [copy[signature] for copy in self._copies]
+
+    def losses(self) -> list[Callable[[], int]]:
+        """For each copy, what counts the times that its memory was lost."""
+        counts = [partial(getattr, worker, "restarts") for worker in self.workers]
+        return [*counts] or [int] * len(self._copies)
+
     def trial_sessions(self, signature: str, seconds: float) -> list[Session]:
         """One for each copy. A run that takes longer than `seconds` fails, and spoils them all."""
         return [_Trial(copy[signature], seconds, self, self._overdue) for copy in self._copies]

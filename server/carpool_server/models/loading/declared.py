@@ -71,11 +71,12 @@ def declared_spec(own: SessionSpec, settings: ModelSettings) -> SessionSpec:
             inputs[name] = _bounded(key, declared, given.max_shape)
     listed = {name: given for name, given in settings.outputs.items() if name in outputs}
     if settings.execution.declared_outputs_only and listed:
-        outputs = {name: outputs[name] for name in listed}
+        fed_back = settings.sequence.state.values() if settings.sequence else ()
+        outputs = {name: outputs[name] for name in (*listed, *fed_back) if name in outputs}
     for name, output in listed.items():
         # Exporters often record the example's size for an output that is really free.
         outputs[name] = _declared(f"outputs.{name}", outputs[name], output, may_widen=True)
-    stateful = own.stateful or bool(settings.execution.stateful)
+    stateful = own.stateful or own.takes_sequence_id or bool(settings.execution.stateful)
     return replace(own, inputs=inputs, outputs=outputs, stateful=stateful)
 
 

@@ -12,6 +12,7 @@ from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names, with_room_for_tables
+from carpool_server.models.loading.lasting import by_instance, with_sequences
 from carpool_server.models.loading.modes import choose_mode, mode_for
 from carpool_server.models.loading.rehearsal import rehearse
 from carpool_server.serving.meters import VersionMeters
@@ -72,10 +73,14 @@ def load_version(
                 logger.info("Model %s version %d is taken to be stateful", name, number)
             title, instances = f"Model {name} version {number}", Instances(copies.runs_at_once)
             queueing = {"scheduler": scheduler, "pool": pool.name, "instances": instances}
-            signatures = {
-                key: _served(title, blueprint, copies.session(key), observer=meters, **queueing)
-                for key, blueprint in blueprints.items()
-            }
+            queueing["observer"] = meters
+            signatures = {}
+            for key, blueprint in blueprints.items():
+                if blueprint.spec.streams or blueprint.spec.takes_sequence_id:
+                    signatures[key] = by_instance(blueprint, copies, key, **queueing)
+                else:
+                    plain = _served(title, blueprint, copies.session(key), **queueing)
+                    signatures[key] = with_sequences(plain, settings, copies, len(blueprints) > 1)
         except (SessionError, SettingsError, ValueError) as error:
             raise LoadError(str(error)) from error
         on_failure.pop_all()

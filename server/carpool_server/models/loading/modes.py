@@ -17,6 +17,10 @@ def choose_mode(
 ) -> Blueprint:
     """Runs the batch-safety check where it applies: on `samples`, or else on made-up inputs."""
     asked, spec = blueprint.settings.batching.mode, blueprint.spec_of_rows
+    if spec.streams:
+        return blueprint.in_mode("off", "It streams its replies, and requests take turns.")
+    if spec.takes_sequence_id:
+        return blueprint.in_mode("off", "It keeps the state of sequences, so each step runs alone.")
     if asked == "off":
         return blueprint.in_mode("off", "Batching is off in the settings.")
     if asked == "map":

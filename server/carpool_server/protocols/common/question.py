@@ -124,7 +124,7 @@ class GrpcQuestion(Question):
         """The error as this protocol gives it. It is called once for each caller."""
 
     def submit(self, call: Call, buffers: Sequence[Buffer], request_id: bytes) -> CancellationToken:
-        answer = partial(self._answer, call, request_id, monotonic())
+        answer = partial(self.answer, call, request_id, monotonic())
         try:
             return self.enqueue(buffers, call.deadline, answer, request_id)
         except SessionError as error:
@@ -152,7 +152,7 @@ class GrpcQuestion(Question):
         told = [self.told(error, has_started) for _ in range(len(callers))]
         callers.fail(*as_status(told[0] if told else error))
 
-    def _answer(
+    def answer(
         self, call: Call, request_id: bytes, began: float, outcome: Outcome, version: ServedVersion
     ) -> None:
         if not isinstance(outcome, Result):

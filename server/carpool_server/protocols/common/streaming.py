@@ -16,14 +16,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from carpool_batching import CancellationToken, Code, SessionError, Window
+from carpool_batching.core.replies import Replies
+from carpool_batching.core.task import Outcome
+from carpool_batching.scheduling.alarms import ALARMS
 from carpool_server.serving.answer_sizes import GUESSED_BYTES
 from carpool_server.serving.gateway import Request, Route
 from carpool_server.transports.calls import Call, Stream, StreamListener, UnaryHandler
 from carpool_server.transports.detour import Detour, LeaveLane, leave_lane
-from carpool_server.transports.errors import SHUTTING_DOWN, for_the_caller
+from carpool_server.transports.errors import NO_MESSAGE, SHUTTING_DOWN, for_the_caller
 
 MAX_PARALLEL_CALLS = 1024
 # No more requests start while those running, the answers expected of them and the answers not yet
@@ -37,6 +40,9 @@ UNCOUNTED_MESSAGE_BYTES = 2**21
 MAX_PACKED_BYTES = 2**20
 # A thousand requests that are each quick enough for the lane may be too slow together.
 _SLICE_SECONDS = 0.05
+
+# From what `Replies` gives to a whole message of the stream, or to nothing for an end.
+EncodeReply: TypeAlias = Callable[[Outcome | None, bool], bytes]
 
 
 class Unpacked(NamedTuple):
@@ -60,6 +66,8 @@ class StreamFormat:
     """The message for an index, the request and its error. It must not raise."""
     packs: bool = False
     """Whether such messages, joined, are one message that holds them all."""
+    single: bool = False
+    """Whether a stream has one request, whose error is the stream's status."""
 
 
 class RequestStream(StreamListener):
@@ -71,7 +79,7 @@ class RequestStream(StreamListener):
         self._stream = stream
         # Guards the rest. It is never held while the handler or the transport is called.
         self._lock = threading.Lock()
-        self._window: Window[_StreamedCall, bytes] = Window(0)
+        self._window: Window[StreamedCall, bytes] = Window(0)
         self._first_message = True
         self._waiting: deque[bytes] = deque()  # What has not started of the latest message.
         self._deadline = math.inf  # Of that message's requests.
@@ -86,6 +94,9 @@ class RequestStream(StreamListener):
         self._ending = False
         self._status: SessionError | None = None
         self._next_answer: bytes | None = None  # Taken, but too large for the last message.
+        self._followed: set[Replies] = set()
+        # Their replies, at most one from each, with what asks for the next.
+        self._replies: deque[tuple[bytes, Callable[[], object] | None]] = deque()
 
     def on_message(self, payload: bytes) -> None:
         if self._ending:
@@ -108,11 +119,12 @@ class RequestStream(StreamListener):
             self._reading = False
             if len(payload) <= UNCOUNTED_MESSAGE_BYTES or self._has_room_for(len(payload)):
                 self._waiting.extend(message.requests)
+            self._ending |= self._format.single
             self._deadline = min(self._stream.deadline, time.monotonic() + message.timeout_seconds)
         self._start_waiting()
 
     def on_end(self) -> None:
-        self._end(None)
+        self._end(NO_MESSAGE if self._format.single else None)
 
     def on_written(self) -> None:
         with self._lock:
@@ -127,8 +139,12 @@ class RequestStream(StreamListener):
         with self._lock:
             self._ending = True
             self._waiting.clear()
-            running = self._window.close()
+            running, followed = self._window.close(), list(self._followed)
+            self._followed.clear()
+            self._replies.clear()
             self._count()
+        for replies in followed:
+            replies.close()
         for call in running:
             if (work := call.work) is not None:
                 work.cancel()
@@ -160,7 +176,7 @@ class RequestStream(StreamListener):
         elif self._ending:
             self._write_ready()
 
-    def _start_on_detour(self, detour: Detour, first: "_StreamedCall") -> None:
+    def _start_on_detour(self, detour: Detour, first: "StreamedCall") -> None:
         """After each slice of time it joins the detour's queue again, behind other callers."""
 
         def start_some() -> None:
@@ -179,7 +195,7 @@ class RequestStream(StreamListener):
         self._on_detour = True
         detour.run(start_some, self._stream.finish, len(first.request))
 
-    def _start(self, call: "_StreamedCall") -> None:
+    def _start(self, call: "StreamedCall") -> None:
         try:
             call.work = work = self._handler(call, call.request)
         except LeaveLane:
@@ -225,7 +241,7 @@ class RequestStream(StreamListener):
             self._counted_work = counted
         return size
 
-    def _admit(self) -> "_StreamedCall | None":
+    def _admit(self) -> "StreamedCall | None":
         with self._lock:
             size = self._count()
             full = size >= MAX_HELD_BYTES or self._running >= self._queue_fits
@@ -233,13 +249,13 @@ class RequestStream(StreamListener):
                 return None
             if size >= OWN_BYTES and self._stream.budgets.work.is_exceeded:
                 return None
-            call = _StreamedCall(self, self._waiting.popleft(), self._deadline)
+            call = StreamedCall(self, self._waiting.popleft(), self._deadline)
             call.index = self._window.add(call)
             self._running += 1
             self._held_bytes += len(call.request)
             return call
 
-    def _answer(self, call: "_StreamedCall", answer: bytes) -> None:
+    def _answer(self, call: "StreamedCall", answer: bytes) -> None:
         # The task's callback holds the call, so this breaks a cycle.
         call.work = None
         with self._lock:
@@ -256,11 +272,16 @@ class RequestStream(StreamListener):
         with self._lock:
             if self._writing or self._window.closed:
                 return
-            answers = self._take_message()
+            answers, ask_again = self._take_message(), None
+            if self._replies and not answers:
+                reply, ask_again = self._replies.popleft()
+                answers = [reply]
             self._writing = bool(answers)
-            finished = self._window.finished
+            finished = self._window.finished and not self._followed
         if answers:
             self._stream.write(b"".join(answers))
+            if ask_again:
+                ask_again()
         elif finished:
             self._stream.finish(self._status)
 
@@ -274,11 +295,55 @@ class RequestStream(StreamListener):
             self._next_answer = None
             answers.append(answer)
             size += len(answer)
+            if not size:  # The place of a request that has replies of its own.
+                answers.clear()
         self._held_bytes -= size
         return answers
 
+    def _follow(
+        self, call: "StreamedCall", replies: Replies, encode: EncodeReply, wake: Callable[[], None]
+    ) -> None:
+        """The request gives up its place, so that its replies interleave with all others."""
+        with self._lock:
+            if is_open := not self._window.closed:
+                self._followed.add(replies)
+        self._answer(call, b"")
+        if is_open:
+            self._ask(replies, encode)
+            # No write need follow, so nothing else would start what waits for its place.
+            if self._waiting:
+                ALARMS.set(0, partial(self._start_and_wake, wake))
+        else:
+            replies.close()
 
-class _StreamedCall(Call):
+    def _start_and_wake(self, wake: Callable[[], None]) -> None:
+        self._start_waiting()
+        wake()
+
+    def _ask(self, replies: Replies, encode: EncodeReply) -> None:
+        replies.next(partial(self._on_reply, replies, encode))
+
+    def _on_reply(
+        self, replies: Replies, encode: EncodeReply, outcome: Outcome | None, is_last: bool
+    ) -> None:
+        try:
+            message = encode(outcome, is_last)
+        except Exception as error:
+            replies.close()
+            outcome, is_last = for_the_caller(error), True
+            message = encode(outcome, is_last)
+        with self._lock:
+            if message and not self._window.closed:
+                again = None if is_last else partial(self._ask, replies, encode)
+                self._replies.append((message, again))
+            if is_last:
+                self._followed.discard(replies)
+            if self._format.single and isinstance(outcome, SessionError):
+                self._status = outcome
+        self._write_ready()
+
+
+class StreamedCall(Call):
     """One request of a stream, which its handler takes for a call of its own."""
 
     __slots__ = ("_owner", "deadline", "index", "request", "work")
@@ -297,8 +362,14 @@ class _StreamedCall(Call):
     def reply(self, payload: bytes) -> None:
         self._owner._answer(self, self._owner._format.success(self.index, payload))
 
+    def follow(self, replies: Replies, encode: EncodeReply, wake: Callable[[], None]) -> None:
+        """Answers with any number of messages."""
+        self._owner._follow(self, replies, encode, wake)
+
     def fail(self, error: SessionError) -> None:
         owner = self._owner
+        if owner._format.single:
+            owner._status = error
         if owner._window.closed:
             owner._answer(self, b"")  # Nobody will read it.
             return

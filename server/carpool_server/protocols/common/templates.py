@@ -69,7 +69,9 @@ class TemplateCache(Generic[HeaderT]):
         parse: Callable[[bytes], Decoded[HeaderT]],
         data_fields: Sequence[tuple[int, ...]],
         id_field: int | None = None,
+        recurs: Callable[[HeaderT], bool] = lambda _: True,
     ) -> None:
+        self._recurs = recurs
         self._parse = parse
         self._data_fields = data_fields
         self._id_field = id_field
@@ -89,7 +91,8 @@ class TemplateCache(Generic[HeaderT]):
                 whole = payload if length < _VIEW_FROM_BYTES else memoryview(payload)
                 return header, buffers(whole), request_id
         decoded = self._parse(payload)
-        if all(isinstance(b, bytes) for b in decoded[1]) and self._worth_learning(length):
+        is_raw = all(isinstance(b, bytes) for b in decoded[1])
+        if is_raw and self._recurs(decoded[0]) and self._worth_learning(length):
             self._learn(payload, decoded[1])
         return decoded
 

@@ -8,6 +8,7 @@ from importlib.metadata import version as version_of
 from typing import Any
 
 from carpool_batching import TensorSpec
+from carpool_batching.wrappers.sequences import SequenceSession
 from carpool_server.protocols.kserve.inference import Target
 from carpool_server.protocols.kserve.tensors import datatype_of
 from carpool_server.serving.registry import Registry
@@ -16,7 +17,7 @@ from carpool_server.settings import ModelSettings, OutputSettings
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository"),
-    *("schedule_policy", "statistics"),
+    *("generate", "schedule_policy", "sequence", "sequence(string_id)", "statistics"),
 )
 # Triton's platform and backend for ours. Any other goes by its own name.
 _RUNTIMES = {
@@ -73,9 +74,12 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
         ],
         "parameters": {k: {"string_value": v} for k, v in settings.triton.parameters.items()},
         "instance_group": _instance_groups(version),
-        "model_transaction_policy": {"decoupled": False},
+        "model_transaction_policy": {"decoupled": served.spec.streams},
     }
-    if served.mode == "batch":
+    if isinstance(served.session, SequenceSession):
+        idle = round(served.session.options.idle_timeout_s * 1e6)
+        config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
+    elif served.mode == "batch":
         config["dynamic_batching"] = {
             "preferred_batch_size": settings.batching.allowed_batch_sizes,
             "max_queue_delay_microseconds": round((settings.batching.batch_timeout_ms or 0) * 1000),
@@ -130,7 +134,7 @@ def _version_policy(settings: ModelSettings) -> dict[str, Any]:
 
 def _instance_groups(version: ServedVersion) -> list[dict[str, Any]]:
     devices = version.settings.execution.devices
-    if any(signature.spec.stateful for signature in version.signatures.values()):
+    if version.instances < len(devices):
         devices = devices[:1]  # It has one copy, however many devices its settings name.
     return [_instance_group(device, version.instances // len(devices)) for device in devices]
 

@@ -7,30 +7,33 @@ from typing import Any
 from carpool_batching import CancellationToken, InvalidInput, Result, SessionError
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
+from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
 from carpool_server.protocols.common.question import GrpcQuestion, starts_of, with_buffers
+from carpool_server.protocols.common.replies import StreamedQuestion
+from carpool_server.protocols.common.steps import StepQuestion, is_no_step
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.kserve import tensors
 from carpool_server.protocols.kserve.errors import for_grpc
 from carpool_server.protocols.kserve.inference import (
-    PARAMETER_NAMES,
     Inference,
     Parameters,
     interpret,
     refuse_shared_memory,
     target,
 )
-from carpool_server.protocols.kserve.messages import InferRequest, InferResponse
+from carpool_server.protocols.kserve.messages import InferRequest, InferResponse, StreamResponse
 from carpool_server.protocols.kserve.outputs import reply_layout, requested_outputs
 from carpool_server.serving.gateway import Gateway, Header, OnDone
 from carpool_server.serving.punctual import submit_punctually
+from carpool_server.serving.sequences import Sequences
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ServerSettings
-from carpool_server.transports.calls import BundleHandler, ReplyPart
+from carpool_server.transports.calls import BundleHandler, Call, ReplyPart
 
 _TYPED_FIELDS = {
     dtype: f"{field}_contents"
@@ -48,18 +51,32 @@ _TYPED_FIELDS = {
 }
 _SMALL_BYTES, _MAX_HEADS = 8192, 256
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_INFER_RESPONSE: int = StreamResponse.INFER_RESPONSE_FIELD_NUMBER
+_FINAL_FLAGS: list[bytes] = [
+    InferResponse(parameters={"triton_final_response": {"bool_param": flag}}).SerializeToString()
+    for flag in (False, True)
+]
 
 
 class InferDecoder:
     """Counts the requests that it refuses, since they never reach the gateway."""
 
-    def __init__(self, gateway: Gateway, settings: ServerSettings, api: str) -> None:
+    def __init__(
+        self,
+        gateway: Gateway,
+        settings: ServerSettings,
+        api: str,
+        sequences: Sequences | None = None,
+    ) -> None:
+        self._sequences = sequences or Sequences(gateway)
         self._gateway = gateway
         self._settings = settings
         self._api = api
         self._heads: dict[bytes, tuple[InferQuestion, list[int]]] = {}
         data_field = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
-        self.decode = TemplateCache(self._parse, [data_field], InferRequest.ID_FIELD_NUMBER).decode
+        self.decode = TemplateCache(
+            self._parse, [data_field], InferRequest.ID_FIELD_NUMBER, is_no_step
+        ).decode
 
     def _parse(self, payload: bytes) -> Decoded["InferQuestion"]:
         if self._heads and len(payload) <= _SMALL_BYTES and (known := self._recall(payload)):
@@ -75,9 +92,10 @@ class InferDecoder:
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
             inference = inference._replace(typed_reply=True)
-        question, request_id = InferQuestion(self._gateway, inference), request.id.encode()
+        question, request_id = self._question(inference), request.id.encode()
         has_strings = any(tensor.dtype in STRING_DTYPES for tensor in layout)
-        if has_strings and request.raw_input_contents and len(payload) <= _SMALL_BYTES:
+        is_small = request.raw_input_contents and len(payload) <= _SMALL_BYTES
+        if has_strings and is_small and is_no_step(question):
             if len(self._heads) >= _MAX_HEADS:
                 self._heads = {}
             places = {given.name: place for place, given in enumerate(request.inputs)}
@@ -101,6 +119,15 @@ class InferDecoder:
             return None
         is_whole = tuple(map(len, buffers)) == question.lengths
         return (question, buffers, request_id.encode()) if is_whole else None
+
+    def _question(self, inference: Inference) -> "InferQuestion":
+        if is_streamed := self._api == "ModelStreamInfer":
+            inference = inference._replace(header=inference.header._replace(streamed=True))
+        if inference.header.step is None:
+            return (_StreamedInfer if is_streamed else InferQuestion)(self._gateway, inference)
+        question = _InferStep(self._gateway, inference)
+        question.sequences = self._sequences
+        return question
 
 
 class InferQuestion(GrpcQuestion):
@@ -146,10 +173,41 @@ def _head(request: Any) -> bytes:
     return head
 
 
+class _StreamedInfer(StreamedQuestion, InferQuestion):
+    __slots__ = ()
+
+    def message(
+        self, reply: bytes | SessionError | None, is_last: bool, version: ServedVersion, id: bytes
+    ) -> bytes:
+        if isinstance(reply, bytes):
+            return stream_message(reply, is_last)
+        if reply is None and not self.inference.empty_final:
+            return b""
+        bare = InferResponse(id=id, model_name=version.name, model_version=str(version.number))
+        return stream_message(bare.SerializeToString(), True, reply)
+
+
+class _InferStep(StepQuestion, _StreamedInfer):
+    def deadline(self, call: Call) -> float:
+        return self.inference.deadline(call.deadline)
+
+
+def stream_message(reply: bytes, is_last: bool = True, error: SessionError | None = None) -> bytes:
+    """Messages merge when they are joined, which is how the parameter is added to any response."""
+    flag = _FINAL_FLAGS[is_last]
+    message = b"".join((wire.field_start(_INFER_RESPONSE, len(reply) + len(flag)), reply, flag))
+    if error is None:
+        return message
+    # Clients take an empty message for a success.
+    told = StreamResponse(error_message=bounded_text(error.message) or error.code.name)
+    return message + bytes(told.SerializeToString())
+
+
 def _plain(parameters: Mapping[str, Any]) -> Parameters:
-    """The parameters that mean something here, as Python values."""
-    names = [name for name in PARAMETER_NAMES if name in parameters] if parameters else []
-    return {name: value for name in names for _, value in parameters[name].ListFields()}
+    if not parameters:
+        return {}
+    check_names("parameters", list(parameters))
+    return {name: value for name in parameters for _, value in parameters[name].ListFields()}
 
 
 def _inputs(request: Any, limit: int) -> list[tuple[TensorInfo, Buffer]]:

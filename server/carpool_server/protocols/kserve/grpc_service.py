@@ -6,49 +6,51 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from carpool_batching import SessionError
-from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.question import answer_with
 from carpool_server.protocols.common.streaming import RequestStream, StreamFormat, Unpacked
 from carpool_server.protocols.kserve import describe
 from carpool_server.protocols.kserve.errors import for_grpc
-from carpool_server.protocols.kserve.grpc_codec import InferDecoder
+from carpool_server.protocols.kserve.grpc_codec import InferDecoder, stream_message
 from carpool_server.protocols.kserve.inference import Target, target
 from carpool_server.protocols.kserve.messages import (
     SERVICE,
     InferRequest,
     InferResponse,
-    StreamResponse,
     message,
 )
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.health import Health
+from carpool_server.serving.sequences import Sequences
 from carpool_server.settings import ServerSettings
 from carpool_server.transports.calls import Endpoints, UnaryHandler
 
 # From a request message to the fields of its response.
 _Method: TypeAlias = Callable[[Any], Mapping[str, Any] | None]
 
-_INFER_RESPONSE: int = StreamResponse.INFER_RESPONSE_FIELD_NUMBER
-# Messages merge when they are joined, so this adds the parameter to any response.
-_FINAL = InferResponse(
-    parameters={"triton_final_response": {"bool_param": True}}
-).SerializeToString()
-
 
 def grpc_endpoints(
-    gateway: Gateway, health: Health, repository: Repository, settings: ServerSettings
+    gateway: Gateway,
+    sequences: Sequences,
+    health: Health,
+    repository: Repository,
+    settings: ServerSettings,
 ) -> Endpoints:
+    def handler(api: str) -> UnaryHandler:
+        return partial(answer_with, InferDecoder(gateway, settings, api, sequences).decode)
+
     path = f"/{SERVICE.full_name}/"
     form = StreamFormat(
-        unpack=lambda payload: Unpacked((payload,)), success=_streamed, failure=_streamed_failure
+        unpack=lambda payload: Unpacked((payload,)),
+        success=lambda index, reply: stream_message(reply),
+        failure=_streamed_failure,
     )
-    streamed = _infer_handler(gateway, settings, "ModelStreamInfer")
+    streamed = handler("ModelStreamInfer")
     methods = _cold_methods(gateway, health, repository)
     return Endpoints(
-        hot={path + "ModelInfer": _infer_handler(gateway, settings, "ModelInfer")},
+        hot={path + "ModelInfer": handler("ModelInfer")},
         streams={path + "ModelStreamInfer": partial(RequestStream, streamed, form)},
         cold={path + name: partial(_serve, name, method) for name, method in methods.items()},
         services=[SERVICE],
@@ -57,21 +59,11 @@ def grpc_endpoints(
     )
 
 
-def _infer_handler(gateway: Gateway, settings: ServerSettings, api: str) -> UnaryHandler:
-    return partial(answer_with, InferDecoder(gateway, settings, api).decode)
-
-
-def _streamed(index: int, reply: bytes) -> bytes:
-    return b"".join((wire.field_start(_INFER_RESPONSE, len(reply) + len(_FINAL)), reply, _FINAL))
-
-
 def _streamed_failure(index: int, request: bytes, error: SessionError) -> bytes:
-    # Clients take an empty message for a success.
-    response = StreamResponse(error_message=bounded_text(error.message) or error.code.name)
+    response = InferResponse()
     with contextlib.suppress(SessionError):
-        response.infer_response.id = wire.parse(InferRequest, request).id
-    encoded: bytes = response.SerializeToString()
-    return encoded
+        response.id = wire.parse(InferRequest, request).id
+    return stream_message(response.SerializeToString(), True, error)
 
 
 def _cold_methods(gateway: Gateway, health: Health, repository: Repository) -> dict[str, _Method]:

@@ -1,5 +1,6 @@
 """What an inference request means, whether it came as protobuf or as JSON."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from time import monotonic
@@ -7,19 +8,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.layout import Layout
+from carpool_batching.core.session import Step
 from carpool_server.protocols.kserve.errors import unsupported
 from carpool_server.serving.gateway import Header
+from carpool_server.serving.sequences import checked_step
 
 Parameters: TypeAlias = Mapping[str, Any]
 
 # Triton's levels count down in urgency from 1. Ours count up, and 0 is that of unmarked requests.
 _UNMARKED_LEVEL = 2
 _LAST_LEVEL = 2**16
-_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-PARAMETER_NAMES = (
-    *_SEQUENCE_PARAMETERS,
-    *("classification", "priority", "shared_memory_region", "signature", "timeout"),
-)
+_EMPTY_FINAL = "triton_enable_empty_final_response"
+_SERVERS_OWN = {
+    *("sequence_id", "sequence_start", "sequence_end", _EMPTY_FINAL),
+    *("binary_data_output", "priority", "timeout"),
+}
 
 
 class Target(NamedTuple):
@@ -39,6 +42,8 @@ class Inference(NamedTuple):
     classes: Mapping[str, int]
     """The outputs that are wanted as their top classes, and how many."""
     typed_reply: bool = False
+    empty_final: bool = False
+    """Whether the end of a model's replies is told by a message of its own."""
 
     def deadline(self, of_the_call: float) -> float:
         if not self.timeout_seconds:
@@ -60,10 +65,7 @@ def interpret(
     parameters: Parameters,
     outputs: Sequence[tuple[str, Parameters]],
 ) -> Inference:
-    """Parameters that mean nothing here are ignored, as they are by most of Triton's backends."""
-    for name in _SEQUENCE_PARAMETERS:
-        if parameters.get(name):
-            raise unsupported(f"parameter {name!r} is not supported: there is no sequence batching")
+    """Parameters that mean nothing here are for a model of Triton's Python backend alone."""
     signature = parameters.get("signature", "")
     if not isinstance(signature, str):
         raise InvalidInput("parameter 'signature' must be text")
@@ -79,7 +81,24 @@ def interpret(
     )
     if any(tensor.shape[-1:] == (1,) and len(tensor.shape) < 3 for tensor in layout):
         header = header._replace(spare_ones=True)
-    return Inference(header, whole_number(parameters, "timeout") / 1e6, classes)
+    if parameters:
+        header = header._replace(step=_step(parameters), caller_parameters=_others(parameters))
+    timeout, empty_final = whole_number(parameters, "timeout"), parameters.get(_EMPTY_FINAL)
+    return Inference(header, timeout / 1e6, classes, empty_final=empty_final is True)
+
+
+def _step(parameters: Parameters) -> Step | None:
+    flags = (parameters.get(f"sequence_{flag}", False) for flag in ("start", "end"))
+    return checked_step(parameters.get("sequence_id", 0), *flags)
+
+
+def _others(parameters: Parameters) -> str:
+    others = {
+        name: value
+        for name, value in sorted(parameters.items())
+        if name not in _SERVERS_OWN and isinstance(value, str | int | float)
+    }
+    return json.dumps(others, separators=(",", ":")) if others else ""
 
 
 def refuse_shared_memory(tensor: str, parameters: Parameters) -> None:

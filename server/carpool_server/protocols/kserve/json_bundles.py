@@ -40,7 +40,8 @@ class JsonQuestion(Question):
     @classmethod
     def of(cls, gateway: Gateway, request: RestInference) -> Self | None:
         is_binary = request.binary_by_default or any(request.binary.values())
-        return None if is_binary or request.inference.timeout_seconds else cls(gateway, request)
+        is_alone = request.inference.timeout_seconds or request.inference.header.step
+        return None if is_binary or is_alone else cls(gateway, request)
 
     def shared_reply(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
         if self._request.inference.classes:

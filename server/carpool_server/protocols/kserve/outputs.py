@@ -37,6 +37,8 @@ def requested_outputs(
     layout = reply_layout(inference.header, result.layout, version)
     outputs = {t.name: (t, buffer) for t, buffer in zip(layout, result.buffers, strict=True)}
     for name, count in inference.classes.items():
+        if name not in outputs:  # One of many replies need not have every output.
+            continue
         tensor, buffer = outputs[name]
         if tensor.dtype in (*STRING_DTYPES, "bool", "complex64", "complex128"):
             raise InvalidInput(f"output {name!r} is {tensor.dtype}; classification needs scores")

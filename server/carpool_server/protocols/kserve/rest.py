@@ -4,13 +4,13 @@ import asyncio
 import math
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 from aiohttp import hdrs, web
 
-from carpool_batching import Code, SessionError
+from carpool_batching import Code, Result, SessionError
 from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import (
@@ -25,27 +25,33 @@ from carpool_server.protocols.common.timing import server_timing
 from carpool_server.protocols.common.uploads import upload_spec
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
+from carpool_server.protocols.kserve.generate import GenerateService
 from carpool_server.protocols.kserve.inference import Target, target
 from carpool_server.protocols.kserve.json_bundles import JsonQuestion, meaning_of
 from carpool_server.protocols.kserve.json_codec import JSON_LENGTH_HEADER, RestInference
 from carpool_server.protocols.kserve.repository import Repository
 from carpool_server.protocols.kserve.statistics import model_statistics
+from carpool_server.serving.answers import answers
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.registry import NotLoaded
 from carpool_server.serving.request_ids import HTTP_HEADER
+from carpool_server.serving.sequences import Sequences
+from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.errors import for_the_caller
 
-_Handler: TypeAlias = Callable[[web.Request], Awaitable[web.Response]]
+_Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 LOAD = "/v2/repository/models/{model}/load"
 UNLOAD = "/v2/repository/models/{model}/unload"
 
 _COMPRESS_FROM_BYTES = 1024
-_LEFT_OUT = re.compile("systemsharedmemory|cudasharedmemory|trace/setting|logging|generate")
+_LEFT_OUT = re.compile("systemsharedmemory|cudasharedmemory|trace/setting|logging")
 
 
 class RestService:
-    def __init__(self, gateway: Gateway, repository: Repository) -> None:
+    def __init__(self, gateway: Gateway, sequences: Sequences, repository: Repository) -> None:
+        self._sequences = sequences
+        self._generate = GenerateService(gateway, sequences)
         self._gateway = gateway
         self._registry = gateway.registry
         self._repository = repository
@@ -54,6 +60,8 @@ class RestService:
     def routes(self) -> list[web.RouteDef]:
         of_a_model: list[tuple[str, str, _Handler]] = [
             ("POST", "/infer", self._infer),
+            ("POST", "/generate", self._generate.once),
+            ("POST", "/generate_stream", self._generate.streamed),
             ("GET", "/ready", self._ready),
             ("GET", "/stats", self._statistics),
             ("GET", "/config", partial(self._described, describe.model_config)),
@@ -82,7 +90,8 @@ class RestService:
             decoded = await self._decode(to, request)
         header, deadline = decoded.inference.header, decoded.inference.deadline(math.inf)
         request_id = decoded.id or request_id
-        result, version = await self._gateway.run(header, decoded.buffers, deadline, request_id)
+        run = partial(self._step, request) if header.step else self._gateway.run
+        result, version = await run(header, decoded.buffers, deadline, request_id)
         size = sum(map(len, result.buffers))
         pieces = await off_loop(size, json_codec.encode, decoded, result, version)
         body = await off_loop(size, b"".join, pieces)
@@ -96,6 +105,15 @@ class RestService:
         if len(body) >= _COMPRESS_FROM_BYTES:
             response.enable_compression()
         return response
+
+    async def _step(self, request: web.Request, *asked: Any) -> tuple[Result, ServedVersion]:
+        header, buffers, deadline, request_id = asked
+        results = answers(
+            *(self._gateway, self._sequences, header, buffers, deadline, request_id),
+            lambda name: request.headers.get(name, ""),
+        )
+        async with aclosing(results):
+            return await anext(results)
 
     async def _decode(self, to: Target, request: web.Request) -> RestInference:
         lessons = self._teaching.begin(request)
@@ -153,7 +171,7 @@ class RestService:
 
 
 def _with_errors(handler: _Handler) -> _Handler:
-    async def handle(request: web.Request) -> web.Response:
+    async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
         except Exception as raised:

@@ -7,8 +7,9 @@ from functools import lru_cache
 from carpool_batching import Code, InvalidInput, Result, SessionError
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo
+from carpool_batching.core.session import Step
 from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS, tensor_start
-from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, Tensor
+from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, SequenceStep, Tensor
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
@@ -19,8 +20,11 @@ from carpool_server.protocols.common.question import (
     starts_of,
     with_buffers,
 )
+from carpool_server.protocols.common.replies import StreamedQuestion
+from carpool_server.protocols.common.steps import StepQuestion, is_no_step
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.sequences import Sequences, checked_step
 from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.calls import ReplyPart
 from carpool_server.transports.errors import NotStarted
@@ -33,12 +37,17 @@ _METADATA_START = wire.field_start(RunResponse.METADATA_FIELD_NUMBER, 44)
 class RunDecoder:
     """Counts the requests that it refuses, since they never reach the gateway."""
 
-    def __init__(self, gateway: Gateway, api: str, max_request_bytes: int) -> None:
+    def __init__(
+        self, gateway: Gateway, api: str, max_request_bytes: int, sequences: Sequences | None = None
+    ) -> None:
+        self._sequences = sequences or Sequences(gateway)
         self._gateway = gateway
         self._api = api
         self._max_request_bytes = max_request_bytes
         data_field = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
-        self.decode = TemplateCache(self.parse, [data_field], RunRequest.ID_FIELD_NUMBER).decode
+        self.decode = TemplateCache(
+            self.parse, [data_field], RunRequest.ID_FIELD_NUMBER, is_no_step
+        ).decode
 
     def parse(self, payload: bytes) -> Decoded["RunQuestion"]:
         """What `decode` does with a request that is like none before it."""
@@ -49,6 +58,7 @@ class RunDecoder:
             arrival.request_id = request.id
             _check_size(request, len(payload), self._max_request_bytes)
             layout, buffers = arrange([_read(tensor) for tensor in request.feeds])
+            step = _step(request.sequence) if request.HasField("sequence") else None
         header = Header(
             self._api,
             request.model,
@@ -60,8 +70,16 @@ class RunDecoder:
             tuple(request.targets),
             request.priority,
             request.repeat,
+            step=step,
+            streamed=self._api == "Stream",
         )
-        return RunQuestion(self._gateway, header), buffers, request.id.encode()
+        question: RunQuestion
+        if step:
+            question = stepping = _RunStep(self._gateway, header)
+            stepping.sequences, stepping.only_closes = self._sequences, request.sequence.close
+        else:
+            question = (_StreamedRun if header.streamed else RunQuestion)(self._gateway, header)
+        return question, buffers, request.id.encode()
 
 
 class RunQuestion(GrpcQuestion):
@@ -81,6 +99,25 @@ class RunQuestion(GrpcQuestion):
 
     def told(self, error: SessionError, has_started: bool) -> SessionError:
         return error if has_started else NotStarted(error.code, error.message)
+
+
+class _StreamedRun(StreamedQuestion, RunQuestion):
+    __slots__ = ()
+
+    def message(
+        self, reply: bytes | SessionError | None, is_last: bool, version: ServedVersion, id: bytes
+    ) -> bytes:
+        return reply if isinstance(reply, bytes) else b""
+
+
+class _RunStep(StepQuestion, _StreamedRun):
+    pass
+
+
+def _step(given: SequenceStep) -> Step:
+    if step := checked_step(given.number or given.text, given.start, given.end):
+        return step
+    raise InvalidInput("the request's `sequence` has no id")
 
 
 def _ending(result: Result, version: ServedVersion) -> bytes:

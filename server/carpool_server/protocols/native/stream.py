@@ -87,3 +87,9 @@ def _failure(index: int, request: bytes, error: SessionError) -> bytes:
 
 
 RUN_STREAM = StreamFormat(unpack=_unpack, success=_success, failure=_failure, packs=True)
+STREAM = StreamFormat(
+    unpack=lambda payload: Unpacked((payload,)),
+    success=lambda index, response: response,
+    failure=lambda index, request, error: b"",
+    single=True,
+)

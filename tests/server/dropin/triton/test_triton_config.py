@@ -145,7 +145,7 @@ def test_each_ignored_field_gets_one_warning(read, caplog):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("sequence_batching {}", "sequence_batching"),
+        ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
         ("model_transaction_policy { decoupled: true }", "decoupled"),
         ('platform: "tensorrt_plan"', "tensorrt_plan"),
         ('backend: "python"', "Python backend"),

@@ -106,7 +106,7 @@ def test_statistics_and_tritons_metrics_count_the_same(half, kind):
     with serving(half, triton={"metrics": True}) as server, Triton(server, kind) as triton:
         for _ in range(3):
             triton.run("half", {"x": X})
-        for options in ({"sequence_id": 1}, {"outputs": triton.outputs("z")}):
+        for options in ({"sequence_id": "x" * 200}, {"outputs": triton.outputs("z")}):
             with pytest.raises(InferenceServerException):
                 triton.run("half", {"x": X}, **options)
         [stats] = triton.ask("get_inference_statistics", "half")["model_stats"]

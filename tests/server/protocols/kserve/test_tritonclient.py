@@ -137,7 +137,7 @@ def test_classification(triton):
         ("half", {"x": X}, {"model_version": "-1"}, ("NOT_FOUND", 404), "'-1'"),
         ("broken", {"x": X}, {}, ("UNAVAILABLE", 503), "no weights"),
         ("pair", {**PAIR, "a": np.int32([[13, 0]])}, {}, ("INTERNAL", 500), "unlucky"),
-        ("half", {"x": X}, {"sequence_id": 7}, ("UNIMPLEMENTED", 501), "'sequence_id'"),
+        ("half", {"x": X}, {"sequence_id": -7}, ("INVALID_ARGUMENT", 400), "sequence_id"),
         ("half", {"x": X}, {"timeout": -1}, ("INVALID_ARGUMENT", 400), "'timeout'"),
         (
             "half",

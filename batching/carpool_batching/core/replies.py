@@ -1,0 +1,48 @@
+"""The one kind of request that is answered more than once.
+
+Its task still completes once, with an `Opening`, so queues, swaps and trials treat it as any other.
+The replies are then asked for one at a time, which is what lets a slow reader hold back its model.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeAlias
+
+from carpool_batching.core.result import Result, RunMetadata
+from carpool_batching.core.task import Outcome, Task
+
+# Gets a reply, an error, or None for an end without a reply; and whether nothing will follow.
+OnReply: TypeAlias = Callable[[Outcome | None, bool], object]
+
+
+class Replies(ABC):
+    @abstractmethod
+    def next(self, on_reply: OnReply) -> None:
+        """Calls `on_reply` once, on any thread, even this one. Ask again only after that."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the model's work for it. Any thread may, at any time, and more than once."""
+
+
+class Opening(Result):
+    """It has no outputs. Whoever is completed with it must `take` its replies before returning."""
+
+    __slots__ = ("_replies",)
+
+    def __init__(self, replies: Replies, metadata: RunMetadata) -> None:
+        super().__init__((), (), (), metadata)
+        self._replies: Replies | None = replies
+
+    def take(self) -> Replies:
+        replies, self._replies = self._replies, None
+        assert replies is not None, "the replies have one reader"
+        return replies
+
+    def offer_to(self, task: Task) -> None:
+        """Completes the task, and closes the replies if nobody wanted them."""
+        try:
+            task.complete(self)
+        finally:
+            if self._replies is not None:
+                self.take().close()

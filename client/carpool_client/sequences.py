@@ -1,0 +1,114 @@
+"""The steps of one sequence, which all go to one replica."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from carpool_client.errors import CarpoolError, Unavailable
+from carpool_client.requests import Feeds, Header, RequestEncoder, invalid
+from carpool_client.results import ModelInfo, Outputs, read_outputs
+from carpool_client.servers import Deadline, Rpc, Servers, Steps
+from carpool_client.steps import Methods
+from carpool_protos.v1 import inference_pb2 as pb
+
+_CLOSE_SECONDS = 2.0
+
+
+class _Sequence:
+    def __init__(
+        self, methods: Methods, replicas: Servers, header: Header, do: Callable[[Any], Any]
+    ) -> None:
+        self.id = secrets.randbelow(2**63 - 1) + 1
+        """A number, since that is what any model can be given."""
+        self._methods = methods
+        self._replicas = replicas
+        self._header = header
+        self._do = do
+        self._replica: int | None = None
+        self._info: ModelInfo | None = None
+        self._has_started = self._is_closed = False
+
+    def _step(
+        self, feeds: Feeds, fetches: Sequence[str] | None, timeout: float | None, end: bool
+    ) -> Steps[Outputs]:
+        if self._is_closed or self._replicas.closed:
+            raise invalid(f"sequence {self.id} has ended")
+        deadline, header = Deadline(timeout), self._header._replace(fetches=fetches)
+        if not self._has_started:  # It then keeps its version, whatever replaces that.
+            self._info = yield from self._methods.describe_for_casting(header, deadline, retry=True)
+        encoder = RequestEncoder(header, self._info)
+        request = encoder.encode(feeds) + self._place(start=not self._has_started, end=end)
+        if not self._has_started or self._replica is None:
+            self._replica = self._replicas.pick()
+        try:
+            reply = yield Rpc(self._replica, "Step", request, deadline.left())
+        except Unavailable:
+            self._replicas.shun(self._replica)
+            raise
+        self._has_started, self._is_closed = True, end
+        return read_outputs(reply)
+
+    def _close(self) -> Steps[None]:
+        """If the server cannot be told, the sequence expires there."""
+        was_closed, self._is_closed = self._is_closed, True
+        if self._replica is not None and not (was_closed or self._replicas.closed):
+            request = pb.RunRequest(model=self._header.model).SerializeToString()
+            with suppress(CarpoolError):
+                yield Rpc(self._replica, "Step", request + self._place(close=True), _CLOSE_SECONDS)
+
+    def _place(self, **flags: Any) -> bytes:
+        """Messages merge when they are joined."""
+        return pb.RunRequest(sequence=pb.SequenceStep(number=self.id, **flags)).SerializeToString()
+
+
+class SequenceCall(_Sequence):
+    """Make one step at a time. It starts with the first that succeeds, and none is ever retried."""
+
+    def run(
+        self,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        timeout: float | None = None,
+        *,
+        end: bool = False,
+    ) -> Outputs:
+        """`end` tells the model that this step is the last."""
+        outputs: Outputs = self._do(self._step(feeds, fetches, timeout, end))
+        return outputs
+
+    def close(self) -> None:
+        """Frees its state on the server."""
+        self._do(self._close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncSequenceCall(_Sequence):
+    """`SequenceCall` for asyncio."""
+
+    _do: Callable[[Any], Awaitable[Any]]
+
+    async def run(
+        self,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        timeout: float | None = None,
+        *,
+        end: bool = False,
+    ) -> Outputs:
+        outputs: Outputs = await self._do(self._step(feeds, fetches, timeout, end))
+        return outputs
+
+    async def close(self) -> None:
+        await self._do(self._close())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
