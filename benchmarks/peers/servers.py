@@ -70,9 +70,10 @@ class Peer(NamedTuple):
             yield server, sorted(nearest)
 
 
-def _triton(
-    environment: Path, workload: Workload, settings: Sequence[Setting], rest: bool = False
-) -> AbstractContextManager[Server]:
+def triton_command(
+    environment: Path, repository: Path, rest: bool = False
+) -> tuple[list[object], dict[str, str], int]:
+    """With its variables and its one port."""
     packages = environment / "lib" / f"python{_PYTHON}" / "site-packages"
     home = packages / "pytriton" / "tritonserver"
     stub = home / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
@@ -80,11 +81,6 @@ def _triton(
         shutil.copy(stub, in_place)
     for program in (home / "bin" / "tritonserver", in_place):
         program.chmod(0o755)
-    repository = machine.new_folder()
-    for setting in settings:
-        (folder := repository / setting.name / "1").mkdir(parents=True)
-        shutil.copy(_MODELS / "for_triton.py", folder / "model.py")
-        folder.with_name("config.pbtxt").write_text(_triton_config(workload, setting))
     (port,) = free_ports(1)
     used, unused = ("http", "grpc") if rest else ("grpc", "http")
     command = [
@@ -92,7 +88,7 @@ def _triton(
         *(f"--model-repository={repository}", f"--backend-directory={home / 'backends'}"),
         *(f"--{used}-address={HOST}", f"--{used}-port={port}"),
         *(f"--allow-{other}=false" for other in (unused, "metrics", "sagemaker", "vertex-ai")),
-        *("--disable-auto-complete-config", "--grpc-infer-allocation-pool-size=128"),
+        "--grpc-infer-allocation-pool-size=128",
     ]
     variables = {
         "LD_LIBRARY_PATH": f"{packages}/nvidia_pytriton.libs:{sysconfig.get_config_var('LIBDIR')}",
@@ -100,6 +96,24 @@ def _triton(
         "BENCH_PACKAGES": str(packages),
         "BENCH_MODELS": str(_MODELS),
     }
+    return command, variables, port
+
+
+def triton_repository(workload: Workload, settings: Sequence[Setting]) -> Path:
+    repository = machine.new_folder()
+    for setting in settings:
+        (folder := repository / setting.name / "1").mkdir(parents=True)
+        shutil.copy(_MODELS / "for_triton.py", folder / "model.py")
+        folder.with_name("config.pbtxt").write_text(_triton_config(workload, setting))
+    return repository
+
+
+def _triton(
+    environment: Path, workload: Workload, settings: Sequence[Setting], rest: bool = False
+) -> AbstractContextManager[Server]:
+    repository = triton_repository(workload, settings)
+    command, variables, port = triton_command(environment, repository, rest)
+    command.append("--disable-auto-complete-config")
     sign = "Started HTTPService" if rest else "Started GRPCInferenceService"
     return _launch(command, workload.path, variables, port, {sign: 1})
 

@@ -82,7 +82,7 @@ class Channels:
         sticky = [*options, ("grpc.service_config", _STICKY)]
         self.sticky: list[Any] = []
         """Those that sequences have needed so far."""
-        self.stubs = [
+        self.stubs: list[dict[str, Any]] = [
             _stubs(channel) | {"Step": _Sticky(partial(connect, each, options=sticky), self.sticky)}
             for each, channel in zip(addresses, self.all, strict=True)
         ]

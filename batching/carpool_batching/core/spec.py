@@ -101,6 +101,10 @@ class SessionSpec:
     """Whether a request gets any number of replies."""
     takes_sequence_id: bool = field(default=False, kw_only=True)
     """Whether it keeps the state of sequences itself, and is told of each step by parameters."""
+    listed_rows: int = field(default=0, kw_only=True)
+    """For a model that takes a list of requests, the most rows in them all; 0 if it has no rows."""
+    lists_several: bool = field(default=False, kw_only=True)
+    """Whether that list may have more than one."""
     is_table: bool = field(default=False, kw_only=True)
     """Whether the inputs are a table's columns: text may have gaps, and other columns may come."""
     examples: Mapping[str, Sequence[Any]] = field(default_factory=dict, kw_only=True, compare=False)

@@ -23,6 +23,9 @@ from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, flatten
 from carpool_batching.core.session import Tensors
 
+SIDE_VARIABLE = "CARPOOL_SIDE_CHANNEL"
+"""Has the descriptor of a second socket, on which either side may speak at any time."""
+
 _PREFIX = struct.Struct("=IId")  # Bytes of head, bytes of layout, deadline.
 _SMALL_BYTES = 64 << 10  # Up to here, a copy costs less than another system call.
 _SOCKET_BUFFER_BYTES = 1 << 20

@@ -15,7 +15,7 @@ from carpool_batching.core.errors import as_session_error
 from carpool_batching.core.layout import Buffer
 from carpool_batching.core.session import Session
 from carpool_batching.process import messages
-from carpool_batching.process.channel import Channel, Message
+from carpool_batching.process.channel import SIDE_VARIABLE, Channel, Message
 from carpool_batching.process.factory import load_factory
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -35,6 +35,13 @@ def main(socket_fd: int, lifeline_fd: int, shared_fd: int) -> None:
     finally:
         # The parent takes the end of the stream for the end of the process, exit handlers and all.
         channel.socket.detach()
+
+
+def side_channel() -> Channel:
+    """For a factory whose worker was given `aside`. Call it once."""
+    descriptor = int(os.environ.pop(SIDE_VARIABLE))
+    os.set_inheritable(descriptor, False)
+    return Channel(socket.socket(fileno=descriptor))
 
 
 def _load_and_serve(channel: Channel, shared_fd: int) -> None:

@@ -12,10 +12,11 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import BinaryIO
 
 from carpool_batching.core.layout import Buffer
-from carpool_batching.process.channel import Channel, Message
+from carpool_batching.process.channel import SIDE_VARIABLE, Channel, Message
 
 # Arguments: the name (for `ps`), three descriptors, then the parent's sys.path.
 _BOOTSTRAP = (
@@ -47,7 +48,13 @@ class ChildProcess:
     whether it died before a call or during it.
     """
 
-    def __init__(self, name: str, factory: bytes, intra_op_threads: int | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        factory: bytes,
+        intra_op_threads: int | None,
+        aside: Callable[[Channel], object] | None = None,
+    ) -> None:
         environment = dict(os.environ)
         if intra_op_threads is not None:
             environment |= dict.fromkeys(_THREAD_VARIABLES, str(intra_op_threads))
@@ -68,11 +75,17 @@ class ChildProcess:
             self._calls_taken = ours.enter_context(mmap.mmap(shared.fileno(), 1))
             passed = (their_socket.fileno(), their_lifeline, shared.fileno())
             command = [sys.executable, "-u", "-X", "faulthandler", "-c", _BOOTSTRAP, name]
+            side_fds = []
+            if aside:
+                our_side, their_side = socket.socketpair()
+                side_fds.append(theirs.enter_context(their_side).fileno())
+                environment[SIDE_VARIABLE] = str(side_fds[0])
+                aside(Channel(our_side))
             self._process = subprocess.Popen(
                 [*command, *map(str, passed), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 env=environment,
-                pass_fds=passed,
+                pass_fds=(*passed, *side_fds),
                 start_new_session=True,  # Out of reach of the signals sent to our process group.
             )
             self._resources = ours.pop_all()

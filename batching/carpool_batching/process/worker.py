@@ -21,6 +21,7 @@ from carpool_batching.core.session import DEFAULT_OPTIONS, RunOptions, Session, 
 from carpool_batching.core.spec import SessionSpec
 from carpool_batching.process import messages
 from carpool_batching.process.backoff import Backoff
+from carpool_batching.process.channel import Channel
 from carpool_batching.process.factory import Factory, dump_factory
 from carpool_batching.process.handle import ChildLost, ChildProcess
 
@@ -40,6 +41,7 @@ class WorkerProcess:
 
     A child is killed if one run takes `run_timeout` seconds, if loading takes `start_timeout`, or
     if closing takes `close_timeout`. `intra_op_threads` caps its numeric libraries' threads.
+    `aside` is given, to keep, our end of each child's `side_channel`.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class WorkerProcess:
         close_timeout: float = 10.0,
         intra_op_threads: int | None = None,
         backoff: Backoff | None = None,
+        aside: Callable[[Channel], object] | None = None,
     ) -> None:
         _require_positive(
             run_timeout=run_timeout,
@@ -63,7 +66,9 @@ class WorkerProcess:
         self.restarts = 0
         """How many children have been started in place of another."""
         self._title = f"the worker process of {name!r}"
-        self._spawn = functools.partial(ChildProcess, name, dump_factory(factory), intra_op_threads)
+        self._spawn = functools.partial(
+            ChildProcess, name, dump_factory(factory), intra_op_threads, aside
+        )
         self._run_timeout = run_timeout
         self._start_timeout = start_timeout or math.inf
         self._close_timeout = close_timeout

@@ -56,7 +56,7 @@ class QueuedSession(ScheduledSession):
             max_queued_rows=options.max_queued_rows, max_queued_bytes=options.max_queued_bytes
         )
         observer = GuardedObserver(observer or Observer())
-        self._runner = Runner(session, observer, self.scheduler.clock)
+        self._runner = self.make_runner(session, observer)
         backlog = Backlog(instances, declared=self._declared)
         self._dispatcher = Dispatcher(
             self.scheduler, backlog, self._runner, observer, options.queue_timeout_ms
@@ -67,6 +67,9 @@ class QueuedSession(ScheduledSession):
             self._measurer = Measurer(
                 self.spec.measure, self._dispatcher, self.scheduler, 2 * instances.limit
             )
+
+    def make_runner(self, session: Session, observer: Observer) -> Runner:
+        return Runner(session, observer, self.scheduler.clock)
 
     def prepare(
         self,

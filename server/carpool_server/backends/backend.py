@@ -4,6 +4,7 @@ import codecs
 import importlib
 import importlib.util
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,6 +78,7 @@ _BY_SUFFIX = {
 _TENSORFLOW = Backend(
     "tensorflow", reentrant=True, module="tensorflow.saved_model", extra="tensorflow", is_graph=True
 )
+TRITON_PYTHON = replace(_PYTHON, module="python.triton.model")
 # Like a graph, a fitted estimator is not changed by predicting: scikit-learn's rules say so.
 _BOOSTER = Backend(
     "tabular", True, module="tabular.model", extra="tabular", is_graph=True, package="pandas"
@@ -103,12 +105,24 @@ def backend_for(path: Path, settings: ModelSettings | None = None) -> Backend:
         raise LoadError(f"[text] is for an ONNX file or safetensors weights, and not {path.name}")
     if is_onnx and not settings.execution.backend and text_files.is_in_repository(path):
         return _ONNX_AND_TEXT
+    if path.suffix.lower() == ".py" and is_for_triton(path):
+        return TRITON_PYTHON
     if path.is_dir():
         if any((path / name).exists() for name in SAVED_MODEL_FILES):
             return _TENSORFLOW
     elif (backend := _BY_SUFFIX.get(path.suffix.lower())) or (backend := _tabular_backend(path)):
         return backend
     raise LoadError(f"{path} is not a model: expected {FORMATS}")
+
+
+def is_for_triton(script: Path) -> bool:
+    """A file that also has a `Model` is Carpool's, unless it imports Triton's module."""
+    with suppress(OSError):
+        source = script.read_bytes()
+        is_ours = b"carpool" in source and re.search(rb"(?m)^class Model\b", source)
+        needs_triton = b"triton_python_backend_utils" in source
+        return b"TritonPythonModel" in source and (needs_triton or not is_ours)
+    return False
 
 
 def _tabular_backend(path: Path) -> Backend | None:

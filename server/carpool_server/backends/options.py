@@ -66,6 +66,10 @@ class LoadOptions:
     """The outputs of a TorchScript model."""
     stateful: bool = False
     """Whether the settings say that the model keeps state, so that nothing need find out."""
+    triton_config: str = ""
+    """As JSON, for a model of Triton's Python backend."""
+    instance: int = 0
+    """Which of the version's copies this is."""
     text: TextSettings | None = None
     cache_dir: Path | None = None
     """Where to keep what is slow to make."""

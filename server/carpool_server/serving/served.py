@@ -14,6 +14,7 @@ from carpool_batching import (
     Verdict,
 )
 from carpool_batching.core.tables import MATRIX_INPUT, MATRIX_SIGNATURE
+from carpool_batching.core.task import Outcome
 from carpool_batching.wrappers.sequences import SequenceSession
 from carpool_batching.wrappers.streams import StreamingSession
 from carpool_server.backends import DEFAULT_SIGNATURE
@@ -96,6 +97,15 @@ class ServedVersion:
         name = signature or self.default_signature
         is_named = len(self.signatures) > 1 and name in self.signatures
         return self.meters.requests[f"{api}/{name}" if is_named else api]
+
+    def count_call(self, api: str, signature: str, outcome: Outcome, seconds: float) -> None:
+        """For a call that another model made."""
+        meter = self.meter(api, signature)
+        if isinstance(outcome, SessionError):
+            meter.failed(outcome.code, seconds)
+        else:
+            meter.latency.observe(seconds)
+            self.meters.queue_seconds.observe(outcome.metadata.queue_seconds)
 
     def signature_for(self, name: str, inputs: Collection[str]) -> str:
         """`name`, unless a table comes as one matrix, or text to a model that also takes ids."""

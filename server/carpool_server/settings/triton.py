@@ -23,3 +23,6 @@ class TritonModelSettings(Table):
     state_outputs: tuple[str, ...] = Field(
         default=(), description="Those under `[outputs]` that only feed a sequence's state."
     )
+    config: str = Field(
+        default="", description="The configuration that a `TritonPythonModel` is given, as JSON."
+    )

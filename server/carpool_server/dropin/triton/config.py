@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from carpool_server.dropin.triton.ensemble import as_pipeline
+from carpool_server.dropin.triton.python import as_json, implies_python
 from carpool_server.dropin.triton.sequences import with_sequences
 from carpool_server.dropin.triton.support import BACKENDS, THREAD_PARAMETERS, ignored, refusals
 from carpool_server.dropin.triton.text import NOT_GIVEN, parse_config
@@ -24,10 +25,14 @@ def translate_config(path: Path, model_name: str) -> Layer:
     Raises `SettingsError` for a file that is faulty, or that asks for what Carpool cannot do.
     """
     config = parse_config(path)
+    if implies_python(config, path.parent):
+        config.backend = "python"
     if refusal := next(refusals(config), None):
         raise SettingsError(f"{path}: model {model_name!r} cannot be served: {refusal}")
     try:
         values = _settings(config, path.parent)
+        if config.backend.lower() == "python":
+            values["triton"] = values.get("triton", {}) | {"config": as_json(config, model_name)}
     except ValueError as error:
         raise SettingsError(f"{path}: {error}") from None
     unused = dict(ignored(config))

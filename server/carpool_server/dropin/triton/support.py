@@ -10,15 +10,13 @@ BACKENDS = {
     **dict.fromkeys(("onnxruntime", "onnxruntime_onnx"), "onnx"),
     **dict.fromkeys(("pytorch", "pytorch_libtorch"), "pytorch"),
     **dict.fromkeys(("tensorflow", "tensorflow_savedmodel"), "tensorflow"),
+    "python": "python",
     **dict.fromkeys(("", "ensemble"), ""),
 }
 """Carpool's backend for each `backend` or `platform`, in lower case."""
-_PORT_IT = (
-    "Triton's Python backend is not supported; give model.py a Carpool `Model` class, and remove "
-    "this line"
-)
 _EXPORT_IT = (
-    "Carpool runs the backends onnxruntime, pytorch and tensorflow; export any other model to ONNX"
+    "Carpool runs the backends onnxruntime, pytorch, tensorflow and python; export any other "
+    "model to ONNX"
 )
 # A word in a name that Triton does not have, and the backend that its author had in mind.
 _MEANT = {"onnx": "onnxruntime", "torch": "pytorch", "saved": "tensorflow"}
@@ -27,7 +25,8 @@ _TENSORRT = "it is for TensorRT, which is not supported"
 
 # Each of these changes what the model is fed, or what it answers.
 _REFUSED = {
-    "model_transaction_policy.decoupled": "decoupled mode is not supported",
+    "model_transaction_policy.decoupled": "only a Python model can be decoupled",
+    "parameters.EXECUTION_ENV_PATH": "install the model's packages beside Carpool instead",
     "sequence_batching.iterative_sequence": "iterative sequences are not supported",
     "input.allow_ragged_batch": _RAGGED,
     "batch_input": _RAGGED,
@@ -40,6 +39,8 @@ _REFUSED = {
     "model_repository_agents": "repository agents, which check or change files, are not supported",
     "parameters.TF_INIT_OPS_FILE": "only the SavedModel's own init op is run",
 }
+# Such a model gets each request by itself, so the ragged ones only wait in other queues.
+_FINE_IN_PYTHON = ("model_transaction_policy.decoupled", "input.allow_ragged_batch")
 
 _QUEUE = "dynamic_batching.default_queue_policy"
 _IGNORED = {
@@ -81,14 +82,13 @@ def refusals(config: Any) -> Iterator[str]:
     if backends and backend_of(config.default_model_filename) not in (None, *backends):
         yield f"default_model_filename {config.default_model_filename!r:.80} is not for its backend"
     if config.runtime.endswith(".py"):
-        yield f"runtime {config.runtime!r:.80}: {_PORT_IT}"
+        yield f"runtime {config.runtime!r:.80}: a backend written in Python is not supported"
     for field, reason in _among(config, _REFUSED):
-        yield f"{field}: {reason}"
+        if not (backends == {"python"} and field in _FINE_IN_PYTHON):
+            yield f"{field}: {reason}"
 
 
 def _remedy(backend: str) -> str:
-    if backend == "python":
-        return _PORT_IT
     for word, meant in _MEANT.items():
         if word in backend:
             return f'write backend: "{meant}"'
@@ -98,6 +98,8 @@ def _remedy(backend: str) -> str:
 def ignored(config: Any) -> Iterator[tuple[str, str]]:
     """Yields each field that has no effect, once, with the reason."""
     unknown = {f"parameters.{key}" for key in config.parameters if key not in _PARAMETERS}
+    if config.backend.lower() == "python":  # The model reads them.
+        unknown.clear()
     return _among(config, _IGNORED | dict.fromkeys(sorted(unknown), "Carpool has no such setting"))
 
 

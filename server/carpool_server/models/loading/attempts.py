@@ -113,6 +113,7 @@ def _load(
             found.owns_folder,
             cache_dir,
             asleep.meters if asleep else None,
+            registry,
         )
     else:
         served = load_pipeline(name, number, settings, registry, scheduler)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,12 +22,15 @@ from carpool_batching import (
 from carpool_batching.core.cpus import usable_cpus
 from carpool_batching.core.errors import as_session_error
 from carpool_server.backends import Backend, LoadError, LoadOptions
+from carpool_server.backends.backend import TRITON_PYTHON
 from carpool_server.backends.cuda_faults import CudaWatch
 from carpool_server.backends.files import ModelFiles, load_copy
 from carpool_server.models.loading.background import in_background
 from carpool_server.models.loading.declared import model_side
 from carpool_server.models.loading.samples import sample_by_column
 from carpool_server.models.loading.snapshot import Snapshot
+from carpool_server.serving.listed.link import Link
+from carpool_server.serving.registry import Registry
 from carpool_server.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -47,6 +51,7 @@ class Copies:
         start_timeout: float | None,
         owns_folder: bool = False,
         cache_dir: Path | None = None,
+        registry: Registry | None = None,
     ) -> None:
         execution = settings.execution
         self._name = name
@@ -61,6 +66,10 @@ class Copies:
         self._isolated = execution.isolation == "process" or (
             execution.isolation is None and backend.in_worker
         )
+        self.links: list[Link] = []
+        """For each worker of a model for Triton's Python backend, which always has workers."""
+        self._registry = registry or Registry()
+        self._isolated |= backend is TRITON_PYTHON
         self._intra_op_threads = execution.intra_op_threads or pool.intra_op_threads
         self._instances = execution.instances or self._default_instances(pool)
         self._sample = sample_by_column(settings) if backend.name == "tabular" else {}
@@ -198,7 +207,9 @@ class Copies:
         del self.workers[1:]
 
     def _start_workers(self, devices: Sequence[str]) -> None:
-        starts = [in_background(partial(self._start_worker, device)) for device in devices]
+        if self._backend is TRITON_PYTHON:
+            self.links = [Link(self._name, self._registry) for _ in devices]
+        starts = [in_background(partial(self._start_worker, *each)) for each in enumerate(devices)]
         self.workers = [start.result() for start in starts if start.exception() is None]
         self._copies = [worker.sessions for worker in self.workers]
         for start in starts:
@@ -209,10 +220,12 @@ class Copies:
             for copy in self._copies:
                 copy[signature].spec = spec
 
-    def _start_worker(self, device: str) -> WorkerProcess:
+    def _start_worker(self, place: int, device: str) -> WorkerProcess:
+        options = replace(self._options(device), instance=place)
         return WorkerProcess(
-            partial(load_copy, self._backend, self._files, self._options(device)),
+            partial(load_copy, self._backend, self._files, options),
             name=self._name,
+            aside=self.links[place].attach if self.links else None,
             run_timeout=self._settings.execution.run_timeout_s,
             start_timeout=self._start_timeout,
             intra_op_threads=self._intra_op_threads,
@@ -234,6 +247,7 @@ class Copies:
             sample=self._sample,
             outputs=model_side(settings.outputs),
             stateful=bool(settings.execution.stateful),
+            triton_config=settings.triton.config,
             text=settings.text,
             cache_dir=self._cache_dir,
             frozen=self._files.frozen,

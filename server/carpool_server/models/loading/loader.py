@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from carpool_batching import Instances, Scheduler, Session, SessionError, Verdict
-from carpool_server.backends import LoadError, backend_for
+from carpool_server.backends import DEFAULT_SIGNATURE, LoadError, backend_for
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.class_names import with_fitting_names
 from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names, with_room_for_tables
 from carpool_server.models.loading.lasting import by_instance, with_sequences
+from carpool_server.models.loading.listed import listed_signature
 from carpool_server.models.loading.modes import choose_mode, mode_for
 from carpool_server.models.loading.rehearsal import rehearse
 from carpool_server.serving.meters import VersionMeters
+from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 
@@ -33,6 +35,7 @@ def load_version(
     owns_folder: bool = False,
     cache_dir: Path | None = None,
     meters: VersionMeters | None = None,
+    registry: Registry | None = None,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
@@ -45,7 +48,15 @@ def load_version(
 
         def load(settings: ModelSettings) -> tuple[Copies, dict[str, Blueprint]]:
             copies = Copies(
-                name, path, backend, settings, pool.options, timeout_s, owns_folder, cache_dir
+                name,
+                path,
+                backend,
+                settings,
+                pool.options,
+                timeout_s,
+                owns_folder,
+                cache_dir,
+                registry,
             )
             on_failure.callback(copies.close)
             copies.load()
@@ -54,12 +65,13 @@ def load_version(
             return copies, {
                 key: Blueprint.of(spec, settings, len(specs) > 1, backend.is_graph)
                 for key, spec in specs.items()
+                if not copies.links
             }
 
         try:
             pool = scheduler.pool(settings.execution.pool)
             copies, drafts = load(settings)
-            blueprints = rehearse(copies, drafts, settings, seek_an_answer)
+            blueprints = rehearse(copies, drafts, settings, seek_an_answer) if drafts else {}
             meters.has_answered |= copies.answered
             rehearsal_error = copies.first_error
             unsteady = [x for b in blueprints.values() if b.verdict for x in b.verdict.unsteady]
@@ -75,6 +87,8 @@ def load_version(
             queueing = {"scheduler": scheduler, "pool": pool.name, "instances": instances}
             queueing["observer"] = meters
             signatures = {}
+            if copies.links:
+                signatures[DEFAULT_SIGNATURE] = listed_signature(copies, settings, meters)
             for key, blueprint in blueprints.items():
                 if blueprint.spec.streams or blueprint.spec.takes_sequence_id:
                     signatures[key] = by_instance(blueprint, copies, key, **queueing)

@@ -51,12 +51,13 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
     ranks = [len(_shape(spec)) for spec in served.spec.inputs.values()]
     batched = has_batch_dimension(version, signature) and min(ranks, default=0) > 1
     platform, backend = _runtime(version)
+    most_rows = served.spec.listed_rows or settings.batching.max_batch_size
     config = {
         "name": version.name,
         "platform": platform,
         "backend": backend,
         "version_policy": _version_policy(settings),
-        "max_batch_size": min(settings.batching.max_batch_size, 2**31 - 1) if batched else 0,
+        "max_batch_size": min(most_rows, 2**31 - 1) if batched else 0,
         "input": [
             {
                 **_tensor_config(name, spec, settings.inputs.get(name), batched),

@@ -14,6 +14,7 @@ class _Status(NamedTuple):
 
 STATUSES = {
     Code.INVALID_ARGUMENT: _Status(Code.INVALID_ARGUMENT, 400, "OTHER"),
+    Code.ALREADY_EXISTS: _Status(Code.ALREADY_EXISTS, 400, "OTHER"),
     Code.UNAUTHENTICATED: _Status(Code.UNAUTHENTICATED, 401, "OTHER"),
     Code.PERMISSION_DENIED: _Status(Code.PERMISSION_DENIED, 403, "OTHER"),
     Code.NOT_FOUND: _Status(Code.NOT_FOUND, 404, "OTHER"),

@@ -4,6 +4,7 @@ from carpool_batching import Code, InvalidInput, SessionError
 
 _STATUSES = {
     Code.INVALID_ARGUMENT: 400,
+    Code.ALREADY_EXISTS: 409,
     Code.UNAUTHENTICATED: 401,
     Code.PERMISSION_DENIED: 403,
     Code.NOT_FOUND: 404,

@@ -148,7 +148,7 @@ def test_each_ignored_field_gets_one_warning(read, caplog):
         ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
         ("model_transaction_policy { decoupled: true }", "decoupled"),
         ('platform: "tensorrt_plan"', "tensorrt_plan"),
-        ('backend: "python"', "Python backend"),
+        ('runtime: "model.py"', "written in Python"),
         ('backend: "pytorch" runtime: "model.py"', "Python backend"),
         ('backend: "vllm"', "vllm"),
         ('backend: "ONNX"', 'write backend: "onnxruntime"'),

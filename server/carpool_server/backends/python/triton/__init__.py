@@ -1,0 +1,1 @@
+"""Models that were written for Triton's Python backend: a file with a `TritonPythonModel`."""
