@@ -137,9 +137,12 @@ class Request(Task):
             meters.queue_seconds.observe_all([outcome.metadata.queue_seconds] * self.count)
         else:
             gateway.failures.ended(version.name, version.number, outcome, self.count)
-            for request_id in self.ids():
-                meter.failed(outcome.code, seconds)
-                _log_failure(header.api, request_id, outcome, version)
+            if outcome.code is Code.INTERNAL or logger.isEnabledFor(logging.DEBUG):
+                for request_id in self.ids():
+                    meter.failed(outcome.code, seconds)
+                    _log_failure(header.api, request_id, outcome, version)
+            else:  # Nothing is logged, and under overload most requests end here.
+                meter.failed(outcome.code, seconds, self.count)
         if share:
             is_late = isinstance(outcome, SessionError) and outcome.code is Code.DEADLINE_EXCEEDED
             allowed = self.deadline - self.started if is_late else seconds

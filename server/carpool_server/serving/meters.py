@@ -37,10 +37,10 @@ class RequestMeter:
         self.failed_seconds = 0.0
         self._lock = threading.Lock()
 
-    def failed(self, code: Code, seconds: float = 0.0) -> None:
+    def failed(self, code: Code, seconds: float = 0.0, count: int = 1) -> None:
         with self._lock:
-            self.failures[code] += 1
-            self.failed_seconds += seconds
+            self.failures[code] += count
+            self.failed_seconds += seconds * count
 
 
 class RequestMeters(dict[str, RequestMeter]):

@@ -121,7 +121,7 @@ class GrpcQuestion(Question):
 
     @abstractmethod
     def told(self, error: SessionError, has_started: bool) -> SessionError:
-        """The error as this protocol gives it. It is called once for each caller."""
+        """The error as this protocol gives it. It is called once for a call, or by `fail`."""
 
     def submit(self, call: Call, buffers: Sequence[Buffer], request_id: bytes) -> CancellationToken:
         answer = partial(self.answer, call, request_id, monotonic())
@@ -149,8 +149,7 @@ class GrpcQuestion(Question):
         return b"".join(pieces)  # type: ignore[arg-type]
 
     def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
-        told = [self.told(error, has_started) for _ in range(len(callers))]
-        callers.fail(*as_status(told[0] if told else error))
+        callers.fail(*as_status(self.told(error, has_started)))
 
     def answer(
         self, call: Call, request_id: bytes, began: float, outcome: Outcome, version: ServedVersion

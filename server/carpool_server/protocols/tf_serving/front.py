@@ -13,7 +13,8 @@ from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.served import ServedVersion
-from carpool_server.transports.errors import for_the_caller
+from carpool_server.transports.calls import Callers
+from carpool_server.transports.errors import as_status, for_the_caller
 
 ANY_METHOD = (PREDICT_METHOD, CLASSIFY_METHOD, REGRESS_METHOD)
 
@@ -68,13 +69,16 @@ class Front:
             for _ in range(count):
                 metrics.succeeded(header, seconds, run)
 
-    def failed(self, header: Header, error: Exception, submitted: bool = True) -> SessionError:
+    def failed(
+        self, header: Header, error: Exception, submitted: bool = True, count: int = 1
+    ) -> SessionError:
         """What the caller is told. Only TF Serving's own metrics count it here."""
         told = in_tf_terms(
             for_the_caller(error), header, self.gateway.registry, submitted=submitted
         )
         if self.options.metrics:
-            self.options.metrics.count(header, told.code.name)
+            for _ in range(count):
+                self.options.metrics.count(header, told.code.name)
         return told
 
 
@@ -87,6 +91,10 @@ class TfQuestion(GrpcQuestion):
 
     def told(self, error: SessionError, has_started: bool) -> SessionError:
         return self.front.failed(self.header, error)
+
+    def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
+        if count := len(callers):
+            callers.fail(*as_status(self.front.failed(self.header, error, count=count)))
 
     def succeeded(self, seconds: float, run: RunMetadata, count: int) -> None:
         self.front.succeeded(self.header, seconds, run, count)

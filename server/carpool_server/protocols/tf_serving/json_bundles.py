@@ -40,7 +40,8 @@ class PredictJsonQuestion(Question):
         return dumps(self._reply(result))
 
     def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
-        for told in [self._front.failed(self.header, error) for _ in range(len(callers))][:1]:
+        if count := len(callers):
+            told = self._front.failed(self.header, error, count=count)
             callers.reply([dumps({"error": told.message})], (http_status(told), self._headers))
 
     def succeeded(self, seconds: float, run: RunMetadata, count: int) -> None:
