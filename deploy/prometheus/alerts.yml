@@ -136,3 +136,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is close to its limit on open files."
           description: Each connection takes one. Raise the limit, or have callers share clients.
+
+      - alert: CarpoolStreamsNearLimit
+        expr: carpool_live_streams / carpool_max_streams > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has nearly as many live streams as it may."
+          description: New ones will be refused. Add replicas, or raise execution.max_streams.
+
+      - alert: CarpoolSequencesNearLimit
+        expr: carpool_live_sequences / carpool_max_sequences > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} has nearly as many live sequences as it may."
+          description: New ones will be refused. Add replicas, or raise sequence.max_sequences.

@@ -201,3 +201,35 @@ tests:
             exp_annotations:
               summary: Version 2 of m has lost its share of the traffic.
               description: It failed more often than the others. The log and the status page have the counts.
+
+  - name: streams near their limit
+    interval: 1m
+    input_series:
+      - {series: 'carpool_live_streams{model="full"}', values: 91x10}
+      - {series: 'carpool_live_streams{model="fine"}', values: 89x10}
+      - {series: 'carpool_max_streams{model="full"}', values: 100x10}
+      - {series: 'carpool_max_streams{model="fine"}', values: 100x10}
+    alert_rule_test:
+      - alertname: CarpoolStreamsNearLimit
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: full}
+            exp_annotations:
+              summary: full has nearly as many live streams as it may.
+              description: New ones will be refused. Add replicas, or raise execution.max_streams.
+
+  - name: sequences near their limit
+    interval: 1m
+    input_series:
+      - {series: 'carpool_live_sequences{model="full"}', values: 91x10}
+      - {series: 'carpool_live_sequences{model="fine"}', values: 89x10}
+      - {series: 'carpool_max_sequences{model="full"}', values: 100x10}
+      - {series: 'carpool_max_sequences{model="fine"}', values: 100x10}
+    alert_rule_test:
+      - alertname: CarpoolSequencesNearLimit
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: full}
+            exp_annotations:
+              summary: full has nearly as many live sequences as it may.
+              description: New ones will be refused. Add replicas, or raise sequence.max_sequences.

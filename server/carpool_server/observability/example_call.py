@@ -87,11 +87,30 @@ def _example(version: ServedVersion, signature: str, number: int | None = None) 
     path = f"/v1/models/{version.name}{'' if number is None else f'/versions/{number}'}:predict"
     fields = {} if signature == version.default_signature else {"signature_name": signature}
     cut = 0 if _has_a_short_reply(spec) else 500
+    if spec.streams or _has_sequences(version, spec):
+        return _generating(version, spec, number, cut)
     if spec.examples:
         record = {name: rows[0] for name, rows in spec.examples.items()}
         return _Example(path, {**fields, "instances": [record]}, {}, cut)
     filled = _filled(spec)
     return _Example(path, fields if filled else {**fields, "inputs": {}}, filled, cut)
+
+
+def _has_sequences(version: ServedVersion, spec: SessionSpec) -> bool:
+    return spec.takes_sequence_id or version.settings.sequence is not None
+
+
+def _generating(
+    version: ServedVersion, spec: SessionSpec, number: int | None, cut: int
+) -> _Example:
+    """`predict` takes no step and gives one reply. A sequence here has a single step."""
+    fields = {
+        name: np.full(shape, value).tolist() for name, (value, shape) in _filled(spec).items()
+    }
+    if _has_sequences(version, spec):
+        fields["parameters"] = {"sequence_id": "try", "sequence_start": True, "sequence_end": True}
+    model = version.name if number is None else f"{version.name}/versions/{number}"
+    return _Example(f"/v2/models/{model}/generate{'_stream' * spec.streams}", fields, {}, cut)
 
 
 def _filled(spec: SessionSpec) -> dict[str, tuple[object, Sequence[int]]]:
@@ -124,7 +143,13 @@ def _python(version: ServedVersion, signature: str, number: int | None) -> str:
         arguments.append(f"signature={json.dumps(signature)}")
     if number is not None:
         arguments.append(f"version={number}")
-    return f"with Client({{address}}) as client:\n    print(client.run({', '.join(arguments)}))"
+    start, (model, feeds, *options) = "with Client({address}) as client", arguments
+    if _has_sequences(version, spec):
+        start += f", client.sequence({', '.join([model, *options])}) as call"
+        call = f"call.run({feeds})"
+    else:
+        call = f"client.{'stream' if spec.streams else 'run'}({', '.join(arguments)})"
+    return f"{start}:\n    print({'*' * spec.streams}{call})"
 
 
 def _as_python(filled: Mapping[str, tuple[object, Sequence[int]]]) -> str:

@@ -18,6 +18,7 @@ from carpool_server.serving.histogram import Snapshot
 from carpool_server.serving.meters import LATENCY_SPLITS, RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedVersion
+from carpool_server.settings.sequence import SequenceSettings
 
 _VERSION = ["model", "version"]
 
@@ -43,10 +44,16 @@ _COUNTERS: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
         lambda v: sum(session.verdict.unsafe for session in _checked(v)),
     ),
 }
+_SEQUENCES = SequenceSettings()
 _LASTING: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
     "live_sequences": ("Sequences that have started and not ended.", ServedVersion.live_sequences),
     "sequence_state_bytes": ("State kept for sequences.", ServedVersion.sequence_state_bytes),
     "live_streams": ("Requests whose replies are being streamed.", ServedVersion.live_streams),
+    "max_streams": ("The limit on live streams.", lambda v: v.settings.execution.max_streams),
+    "max_sequences": (
+        "The limit on live sequences.",
+        lambda v: (v.settings.sequence or _SEQUENCES).max_sequences,
+    ),
 }
 
 

@@ -126,6 +126,9 @@ class Status:
             "history": list(traffic.history),
             "sleeps": version.meters.sleeps,
             "queued_rows": version.queued_rows(),
+            "live_streams": version.live_streams(),
+            "live_sequences": version.live_sequences(),
+            "sequence_state_bytes": version.sequence_state_bytes(),
             "longest_run_seconds": version.longest_run_seconds(),
             "signatures": [_signature(version, n, recent, in_detail) for n in version.signatures],
         }

@@ -15,6 +15,7 @@ from carpool_client import CarpoolError, Client
 from carpool_server.serving import access
 from carpool_server.serving.registry import ModelEntry
 from carpool_server.serving.served import ServedVersion
+from support import lasting
 from support.kserve import python_model
 from support.models import half_plus_two
 from support.programs import needs
@@ -351,3 +352,24 @@ def test_a_sleeping_model_is_not_woken_by_the_page(tmp_path, visit):
         httpx.post(f"http://{server.http_address}/v1/models/half:predict", json={"inputs": [[1]]})
         expect(page.locator(".brief .state")).to_have_text("ready")
         expect(page.get_by_text("Send")).to_be_visible()
+
+
+@pytest.mark.parametrize("kind", ["stream", "sequence"])
+def test_streams_and_sequences_are_counted_and_can_be_tried(tmp_path, visit, kind):
+    counting = f"attrs.notes = '{tmp_path}'"
+    source = (lasting.COUNTING, counting) if kind == "stream" else (lasting.SUMMING, lasting.STATE)
+    model = lasting.python_model(tmp_path / "m", *source)
+    flags = {"execution": {"isolation": "thread"}}
+    with serving(model, flags=flags) as server, Client(server.grpc_address) as client:
+        page = visit(server)
+        page.get_by_text("Send").click()
+        expect(page.locator(".answer")).to_contain_text('"model_name"')
+        python = page.locator(".copyable code").last.inner_text()
+        assert "array" in subprocess.check_output([sys.executable, "-c", python], text=True)
+        with contextlib.ExitStack() as live:
+            if kind == "stream":
+                replies = client.stream("m", {"n": [10**9], "size": [2**20]})
+                next(live.enter_context(contextlib.closing(replies)))
+            else:
+                live.enter_context(client.sequence("m")).run(lasting.x(1))
+            expect(page.locator(".brief")).to_contain_text(f"1 {kind}")

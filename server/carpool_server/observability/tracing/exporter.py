@@ -39,7 +39,7 @@ def main(exporter_module: str) -> None:
                 if spans.made >= _FLUSH_EVERY_SPANS:
                     spans.made = 0
                     processor.force_flush()  # It waits for the collector, and so does the input.
-    processor.shutdown()
+    processor.shutdown()  # type: ignore[no-untyped-call]
     os._exit(0)  # The server is waiting, and the interpreter is slow to take itself apart.
 
 
