@@ -1,4 +1,4 @@
-"""Soaks a server in good, bad, cancelled and expiring requests while its models are swapped.
+"""Soaks a server in good, bad and abandoned requests, sequences and streams, as models are swapped.
 
 It fails at a wrong answer, a hang or a logged error, or if memory, threads or descriptors grow.
 """
@@ -13,18 +13,17 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from benchmarks.harness import BenchmarkError, machine, servers
 from benchmarks.harness.command import within
-from benchmarks.harness.soaking import HANG_SECONDS, Caller, Repository
+from benchmarks.harness.soaking import HANG_SECONDS, WORKERS, Caller, Repository
 from carpool_client import Client
 
 ROUNDS = 12
-CALLERS = 8
+CALLERS = 10
 _QUIET_SECONDS = 1.0
 
 
@@ -58,7 +57,7 @@ def soak(seconds: float) -> None:
     command = [sys.executable, "-m", "carpool_server", "serve", repository.folder]
     command += [f"--host={servers.HOST}", "--port=0", "--http-port=0"]
     with servers.launch(command, _addresses, machine.ALL_CORES) as server:
-        addresses, log = server.address.split(), Path(f"/proc/{server.process.pid}/fd/2").resolve()
+        addresses, log = server.address.split(), server.log
         callers = [Caller(seed, repository, *addresses) for seed in range(CALLERS)]
         history, started = [], time.monotonic()
         print("seconds   requests  version  " + "  ".join(f"{n:>11}" for n in Usage._fields))
@@ -97,7 +96,8 @@ def _round(callers: Sequence[Caller], repository: Repository, address: str, end:
     stop = threading.Event()
     with ThreadPoolExecutor(len(callers)) as threads, Client(address, retries=0) as client:
         loads = [threads.submit(callers[0].map_until, stop)]
-        loads += [threads.submit(caller.call_until, stop) for caller in callers[1:]]
+        loads += [threads.submit(caller.last_until, stop) for caller in callers[1:3]]
+        loads += [threads.submit(caller.call_until, stop) for caller in callers[3:]]
         for load in loads:
             load.add_done_callback(lambda _: stop.set())
         try:
@@ -112,9 +112,9 @@ def _round(callers: Sequence[Caller], repository: Repository, address: str, end:
 
 
 def _usage_at_rest(server: servers.Server) -> Usage:
-    """Old versions take a moment to go, so it waits until there is one child again, if it can."""
+    """Old versions take a moment to go, so it waits until their workers have, if it can."""
     give_up = time.monotonic() + 10
-    while len(server.process.children()) > 1 and time.monotonic() < give_up:
+    while len(server.process.children()) > WORKERS and time.monotonic() < give_up:
         time.sleep(0.05)
     time.sleep(_QUIET_SECONDS)
     family = [server.process, *server.process.children(recursive=True)]

@@ -15,10 +15,13 @@ import onnx
 import onnx.parser
 
 from benchmarks.harness import BenchmarkError, calls
-from carpool_client import Client
+from carpool_client import Client, InternalError, InvalidArgument
 
 HANG_SECONDS = 60
+WORKERS = 2
 _WIDTH = 4
+_REPLIES = 12
+_IDLE_SECONDS = 0.5
 # In a Python model's input, these make the run raise, or take 20 ms.
 _POISON, _SLOW = -1, -2
 _PYTHON = f"""
@@ -44,7 +47,29 @@ _ONNX = f"""
 scaled (float[N, {_WIDTH}] x) => (float[N, {_WIDTH}] y) <float scale = {{SCALE}}, float two = {{2}}>
 {{ product = Mul(x, scale)  y = Add(product, two) }}
 """
+_STATE = f"""
+<ir_version: 10, opset_import: ["": 21]>
+summed (float[N, {_WIDTH}] x, float[N, {_WIDTH}] h) => (float[N, {_WIDTH}] y)
+<float scale = {{SCALE}}>
+{{ product = Mul(x, scale)  y = Add(product, h) }}
+"""
+_STREAM = f"""
+from carpool_server import TensorSpec
+
+class Model:
+    inputs = {{"x": TensorSpec("float32", (None, {_WIDTH}))}}
+    outputs = {{"y": TensorSpec("float32", (None, {_WIDTH}))}}
+
+    def run(self, x):
+        held = bytearray(b"1") * 2**16  # So that a generator that is never closed shows.
+        for reply in range({_REPLIES}):
+            yield {{"y": x * SCALE + reply}}
+        if {_POISON} in x:
+            raise RuntimeError("poisoned")
+"""
+_SOURCES = {"onnx": _ONNX, "child": _PYTHON, "inline": _PYTHON, "state": _STATE, "stream": _STREAM}
 _SETTINGS = {
+    "state": f'sequence = {{ state.h = "y", idle_timeout_s = {_IDLE_SECONDS} }}',
     "inline": 'execution.isolation = "thread"',
     "pipeline": """graph.arguments = ["x"]
         graph.nodes = { child.inputs.x = "x", onnx.inputs.x = "child.y" }
@@ -68,7 +93,7 @@ class Repository:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder / "models"
-        self.newest = dict.fromkeys(("onnx", "child", "inline"), 0)
+        self.newest = dict.fromkeys(_SOURCES, 0)
         for name in self.newest:
             self._publish(name)
         self.serving = dict(self.newest)
@@ -96,8 +121,8 @@ class Repository:
     def _publish(self, name: str) -> None:
         self.newest[name] = number = self.newest[name] + 1
         (staging := self.folder.with_name("staging")).mkdir()
-        text = (_ONNX if name == "onnx" else _PYTHON).replace("SCALE", f"{_scale(number)}.0")
-        if name == "onnx":
+        text = _SOURCES[name].replace("SCALE", f"{_scale(number)}.0")
+        if name in ("onnx", "state"):
             onnx.save(onnx.parser.parse_model(text), staging / "model.onnx")
         else:
             (staging / "model.py").write_text(text)
@@ -135,6 +160,51 @@ class Caller:
                         self.counts["mapped"] += 1
                         if stop.is_set():
                             break
+
+    def last_until(self, stop: threading.Event) -> None:
+        """Sequences and streams, of which some are left unfinished."""
+        with Client(self._grpc_address, retries=0) as client:
+            while not stop.is_set():
+                self._sequence(client)
+                self._stream(client)
+
+    def _sequence(self, client: Client) -> None:
+        call, total, versions, sent = client.sequence("state"), 0, set(), time.monotonic()
+        for _ in range(self._random.randint(1, 20)):
+            x, last_sent, sent = self._rows()[:1], sent, time.monotonic()
+            try:
+                outputs = call.run({"x": x}, timeout=HANG_SECONDS)
+            except InvalidArgument as error:
+                if "expired" in error.message and time.monotonic() - last_sent >= _IDLE_SECONDS:
+                    return
+                raise
+            versions.add(outputs.version)
+            total = total + x * _scale(outputs.version)
+            if len(versions) > 1 or not np.array_equal(outputs["y"], total):
+                raise BenchmarkError(f"a sequence on {versions} got {outputs['y']}, not {total}")
+            self.counts["steps"] += 1
+        if self._random.random() < 0.8:
+            call.close()
+
+    def _stream(self, client: Client) -> None:
+        x, count = self._rows(), 0
+        [kind] = self._random.choices(["whole", "left", "poisoned"], [6, 3, 1])
+        if kind == "poisoned":
+            x[0, 0] = _POISON
+        try:
+            for count, outputs in enumerate(
+                client.stream("stream", {"x": x}, timeout=HANG_SECONDS), 1
+            ):
+                if not np.array_equal(outputs["y"], x * _scale(outputs.version) + count - 1):
+                    raise BenchmarkError(f"reply {count} to {x.tolist()} was {outputs['y']}")
+                self.counts["streamed replies"] += 1
+                if kind == "left" and self._random.random() < 0.3:
+                    return
+            has_failed = False
+        except InternalError:
+            has_failed = True
+        if (count, has_failed) != (_REPLIES, kind == "poisoned"):
+            raise BenchmarkError(f"a {kind} stream ended after {count}; failed: {has_failed}")
 
     def _noted_inputs(self, sent: dict[int, object]) -> Iterator[dict[str, np.ndarray]]:
         for index in itertools.count():

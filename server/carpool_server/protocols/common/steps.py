@@ -1,15 +1,19 @@
 """Serves the steps of sequences over gRPC, with the replies and errors of the ordinary method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
+from typing import TypeVar
 
 from carpool_batching import CancellationToken, SessionError
 from carpool_batching.core.layout import Buffer
 from carpool_batching.core.task import Outcome
 from carpool_server.protocols.common.question import GrpcQuestion
+from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.serving.sequences import Sequences, StepRequest
 from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.calls import BundleHandler, Call
+
+Q = TypeVar("Q", bound=GrpcQuestion)
 
 
 class StepQuestion(GrpcQuestion):
@@ -33,8 +37,18 @@ class StepQuestion(GrpcQuestion):
         return request
 
 
+def caching(
+    parse: Callable[[bytes], Decoded[Q]], data_field: tuple[int, ...], id_field: int
+) -> TemplateCache[Q]:
+    """Each sequence has a skeleton of its own, and they would crowd out those that last.
+
+    So steps have a second cache behind the first, which starts afresh as soon as it is full.
+    """
+    steps = TemplateCache(parse, [data_field], id_field, lambda q: not is_no_step(q), patience=0)
+    return TemplateCache(steps.decode, [data_field], id_field, is_no_step)
+
+
 def is_no_step(question: GrpcQuestion) -> bool:
-    """Each sequence has a skeleton of its own, and they would crowd out those that recur."""
     return question.header.step is None
 
 

@@ -61,7 +61,8 @@ class TemplateCache(Generic[HeaderT]):
 
     Each of `data_fields` is a path of field numbers to raw tensor data, which `parse` returns as
     `bytes` that it has not changed. A request with any other kind of buffer is parsed each time.
-    Threads may share the cache: at worst they learn a template twice.
+    Only a request for which `recurs` is true is learned. Threads may share the cache: at worst
+    they learn a template twice.
     """
 
     def __init__(
@@ -70,8 +71,10 @@ class TemplateCache(Generic[HeaderT]):
         data_fields: Sequence[tuple[int, ...]],
         id_field: int | None = None,
         recurs: Callable[[HeaderT], bool] = lambda _: True,
+        patience: int = _MISSES_BEFORE_RESET,
     ) -> None:
         self._recurs = recurs
+        self._patience = patience
         self._parse = parse
         self._data_fields = data_fields
         self._id_field = id_field
@@ -106,7 +109,7 @@ class TemplateCache(Generic[HeaderT]):
         if self._templates < _MAX_TEMPLATES:
             return True
         self._misses_when_full += 1
-        if self._misses_when_full >= _MISSES_BEFORE_RESET * _MAX_TEMPLATES:
+        if self._misses_when_full >= self._patience * _MAX_TEMPLATES:
             self._cuts, self._templates, self._misses_when_full = {}, 0, 0
         return False
 

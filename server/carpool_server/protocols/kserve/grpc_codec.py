@@ -14,8 +14,8 @@ from carpool_server.protocols.common.buffers import arrange, encoded_strings, st
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
 from carpool_server.protocols.common.question import GrpcQuestion, starts_of, with_buffers
 from carpool_server.protocols.common.replies import StreamedQuestion
-from carpool_server.protocols.common.steps import StepQuestion, is_no_step
-from carpool_server.protocols.common.templates import Decoded, TemplateCache
+from carpool_server.protocols.common.steps import StepQuestion, caching, is_no_step
+from carpool_server.protocols.common.templates import Decoded
 from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.kserve import tensors
 from carpool_server.protocols.kserve.errors import for_grpc
@@ -74,9 +74,7 @@ class InferDecoder:
         self._api = api
         self._heads: dict[bytes, tuple[InferQuestion, list[int]]] = {}
         data_field = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
-        self.decode = TemplateCache(
-            self._parse, [data_field], InferRequest.ID_FIELD_NUMBER, is_no_step
-        ).decode
+        self.decode = caching(self._parse, data_field, InferRequest.ID_FIELD_NUMBER).decode
 
     def _parse(self, payload: bytes) -> Decoded["InferQuestion"]:
         if self._heads and len(payload) <= _SMALL_BYTES and (known := self._recall(payload)):

@@ -21,8 +21,8 @@ from carpool_server.protocols.common.question import (
     with_buffers,
 )
 from carpool_server.protocols.common.replies import StreamedQuestion
-from carpool_server.protocols.common.steps import StepQuestion, is_no_step
-from carpool_server.protocols.common.templates import Decoded, TemplateCache
+from carpool_server.protocols.common.steps import StepQuestion, caching
+from carpool_server.protocols.common.templates import Decoded
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.sequences import Sequences, checked_step
 from carpool_server.serving.served import ServedVersion
@@ -45,9 +45,7 @@ class RunDecoder:
         self._api = api
         self._max_request_bytes = max_request_bytes
         data_field = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
-        self.decode = TemplateCache(
-            self.parse, [data_field], RunRequest.ID_FIELD_NUMBER, is_no_step
-        ).decode
+        self.decode = caching(self.parse, data_field, RunRequest.ID_FIELD_NUMBER).decode
 
     def parse(self, payload: bytes) -> Decoded["RunQuestion"]:
         """What `decode` does with a request that is like none before it."""

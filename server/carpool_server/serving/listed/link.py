@@ -36,7 +36,7 @@ class Link:
 
     def attach(self, channel: Channel) -> None:
         """Takes a new worker's channel. Its two threads end with that worker."""
-        self._outbox = outbox = SimpleQueue()
+        self._outbox = outbox = SimpleQueue[bytes]()
         for work in (self._listen, _write):
             name = f"carpool-link-{self._model}"
             threading.Thread(target=work, args=(channel, outbox), name=name, daemon=True).start()
