@@ -75,13 +75,8 @@ class RowForm:
 
     def inputs_among(self, columns: Collection[str]) -> list[str]:
         """Other columns, such as ids and labels, are left out."""
-        others = [name for name in columns if name not in self.spec.inputs]
-        if others and self.only_inputs:
-            raise InvalidInput(f"unknown input {others[0]!r}; expected {listed(self.spec.inputs)}")
-        if missing := [name for name in self.required if name not in columns]:
-            raise InvalidInput(
-                f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
-            )
+        self._refuse_if_only_inputs([name for name in columns if name not in self.spec.inputs])
+        self._refuse_missing(columns, columns)
         return [name for name in columns if name in self.spec.inputs]
 
     def sort_columns(
@@ -93,12 +88,11 @@ class RowForm:
             inputs = match_columns(given, self.spec.inputs)
         else:
             inputs = {name: name for name in given if name in self.spec.inputs}
-        if missing := [name for name in self.required if name not in inputs]:
-            raise InvalidInput(
-                f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
-            )
         taken = set(inputs.values())
         others = [name for name in columns if name not in taken]
+        if not self.spec.is_table:
+            self._refuse_if_only_inputs(others)
+        self._refuse_missing(inputs, columns)
         if others and len(inputs) < len(self.spec.inputs):
             self.check_spelling(others, [name for name in self.spec.inputs if name not in inputs])
         return inputs, self.carried(others)
@@ -109,8 +103,6 @@ class RowForm:
 
     def carried(self, others: Sequence[str]) -> list[str]:
         """Of the columns that are not inputs."""
-        if others and self.only_inputs and not self.spec.is_table:
-            raise InvalidInput(f"unknown input {others[0]!r}; expected {listed(self.spec.inputs)}")
         return []
 
     def check_spelling(self, others: Sequence[str], absent: Sequence[str]) -> None:
@@ -141,6 +133,16 @@ class RowForm:
 
     def answer(self, outputs: Tensors) -> dict[str, Array]:
         return {name: self._row_of(name, array) for name, array in outputs.items()}
+
+    def _refuse_if_only_inputs(self, others: Sequence[str]) -> None:
+        if others and self.only_inputs:
+            raise InvalidInput(f"unknown input {others[0]!r}; expected {listed(self.spec.inputs)}")
+
+    def _refuse_missing(self, inputs: Collection[str], columns: Collection[str]) -> None:
+        if missing := [name for name in self.required if name not in inputs]:
+            raise InvalidInput(
+                f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
+            )
 
     def _row_of(self, name: str, array: Array) -> Array:
         tensor = self.spec.outputs[name]

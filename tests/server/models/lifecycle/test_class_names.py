@@ -75,8 +75,8 @@ def test_a_second_release_does_not_take_the_names_of_the_first():
 
 
 def test_a_version_that_failed_on_its_warm_up_data_loads_once_that_is_mended(model):
-    sample = "model_warmup { inputs { key: 'x' value { dims: [1, 16] input_data_file: 'x' } } }"
-    write(model, "config.pbtxt", content=sample)
+    given = "key: 'x' value { dims: [1, 16] input_data_file: 'x' }"
+    write(model, "config.pbtxt", content=f"model_warmup {{ batch_size: 1 inputs {{ {given} }} }}")
     with driven(model) as server:
         assert server.states("m") == {1: "FAILED"}
         write(model, "warmup/x", content="\0" * 64)
