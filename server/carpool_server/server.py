@@ -66,6 +66,7 @@ class Server:
         self.settings = settings
         self._sources = sources
         self._stand_in = stand_in
+        self.http_address: str | None = None
         self.access = Access(settings.auth)
         tls, listening = read_tls(settings.tls), listening or Listening()
         self._listening = replace(listening, grpc_tls=listening.grpc_tls or tls, http_tls=tls)
@@ -119,11 +120,6 @@ class Server:
     @property
     def grpc_address(self) -> str:
         return self.ports.grpc_address
-
-    @property
-    def http_address(self) -> str | None:
-        port = self.ports.http_port
-        return None if port is None else address(self.settings.host, port)
 
     @property
     def http_scheme(self) -> str:
@@ -186,6 +182,8 @@ class Server:
             largest_answer=lambda: largest_for_one_row(self.registry.served_versions()),
         )
         self.ports = open_ports(self.settings, endpoints, hooks, self._listening)
+        if self.ports.http_port is not None:
+            self.http_address = address(self.settings.host, self.ports.http_port)
         self.registry.on_new_specs(self.ports.models_changed)
         self.registry.on_change(self._grpc_health.refresh)
         self.status.grpc = self.grpc_address, self._listening.grpc_tls is not None

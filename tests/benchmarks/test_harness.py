@@ -136,8 +136,7 @@ def test_the_table_and_chart_come_from_the_saved_results(tmp_path):
     assert "Triton is faster" not in text
     assert "p99 against Triton | 0.42x (0.33 to 0.50) | at most 1x: met" in text
     assert (
-        "one caller: rate against Triton | 1.00x (1.00 to 1.00) | at least 1.35x: **missed**"
-        in text
+        "one caller: rate against Triton | 1.00x (1.00 to 1.00) | at least 1.5x: **missed**" in text
     )
     chart = ElementTree.parse(tmp_path / "peers.svg").getroot()
     assert "A <fast> machine" in chart.itertext()

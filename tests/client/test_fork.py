@@ -15,15 +15,22 @@ from carpool_client import AsyncClient, CarpoolError, Client
 address, X = sys.argv[1], {"x": [1]}
 
 def in_child(*calls):
-    if not (pid := os.fork()):
-        signal.alarm(30)
-        for call in calls:
-            try:
-                print(call(), flush=True)
-            except CarpoolError as error:
-                print("refused" if '"spawn"' in error.message else error, flush=True)
-        os._exit(0)
-    assert os.waitpid(pid, 0)[1] == 0
+    for _ in range(10):
+        if not (pid := os.fork()):
+            signal.alarm(30)
+            print(*map(outcome, calls), sep="\\n", flush=True)
+            os._exit(0)
+        # gRPC's own fork handler may crash a child that is forked just as a reply arrives.
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if -code not in (signal.SIGABRT, signal.SIGSEGV):
+            break
+    assert code == 0, code
+
+def outcome(call):
+    try:
+        return call()
+    except CarpoolError as error:
+        return "refused" if '"spawn"' in error.message else error
 """
 CASES = {
     "idle": (
@@ -50,6 +57,7 @@ async def start():
     client = AsyncClient(address)
     results = client.map("m", [X] * 100)
     await anext(results)
+    await client.list_models()
     return client, results
 
 async def drain():

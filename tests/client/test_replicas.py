@@ -21,6 +21,11 @@ from support.sessions import PATIENCE
 FULL = SessionError(Code.UNAVAILABLE, "the queue is full")
 
 
+@pytest.fixture
+def lane():
+    return False
+
+
 @contextlib.contextmanager
 def replica(tmp_path, name, **options):
     (tmp_path / name).mkdir()
@@ -47,6 +52,7 @@ either_way = pytest.mark.parametrize("send", [by_run, by_map])
 
 
 def refuse_first(scripted, count):
+    """Only on the portable transport does every request pass `submit`."""
     gateway, refusals = scripted.server.gateway, iter(range(count))
     submit = gateway.submit
 

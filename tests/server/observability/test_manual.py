@@ -28,9 +28,11 @@ def exported(server):
 
 
 def test_names_types_and_labels_agree(tmp_path, monkeypatch):
-    # As on a machine with a cgroup, for a model with a worker process.
+    # As on a machine with a cgroup, for a model with a worker process, with tracing on.
     monkeypatch.setattr(stalls, "throttled_seconds", lambda: 0.0)
-    monkeypatch.setattr(metrics, "_resident_bytes", lambda pid: 1)
+    monkeypatch.setattr(metrics, "resident_bytes", lambda pid: 1)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:9")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
     with scripted_server(tmp_path) as scripted:
         vars(scripted.server.registry.resolve("m"))["worker_pids"] = lambda: [0]
         held = scripted.hold()

@@ -71,7 +71,7 @@ def test_reflection_describes_every_service_that_it_lists(scripted):
     services = {name: pool.FindServiceByName(name) for name in database.get_services()}
     assert "grpc.health.v1.Health" in services
     methods = services["carpool.v1.Inference"].methods_by_name
-    assert list(methods) == ["Run", "RunStream", "ListModels", "DescribeModel"]
+    assert list(methods) == ["Run", "RunStream", "Stream", "ListModels", "DescribeModel"]
     assert "feeds" in methods["Run"].input_type.fields_by_name
 
 

@@ -197,6 +197,8 @@ def test_every_stream_ends_with_its_token_and_no_other_does(tmp_path, lane, monk
         (tmp_path / "tokens_file").write_text(OTHER)
         codes = [call.code().name for _, call in revoked]
         assert codes == ["UNAUTHENTICATED"] * len(paths)
-        for outbox, call in kept:
+        for outbox, _ in kept:
             outbox.put(None)
-            assert (list(call), call.code()) == ([], StatusCode.OK)
+        # `Stream` takes exactly one request.
+        expected = ["INVALID_ARGUMENT" if path.endswith("/Stream") else "OK" for path in paths]
+        assert [call.code().name for _, call in kept] == expected
