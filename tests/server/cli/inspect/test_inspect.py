@@ -108,7 +108,8 @@ def test_a_pipeline(tmp_path):
 
 
 def test_a_triton_repository(tmp_path):
-    configs = {"fine": "response_cache { enable: true }", "stateful": "sequence_batching {}"}
+    iterative = "sequence_batching { iterative_sequence: true }"
+    configs = {"fine": "response_cache { enable: true }", "stateful": iterative}
     for name, config in configs.items():
         half_plus_two(tmp_path / name / "1/model.onnx")
         write(tmp_path, f"{name}/config.pbtxt", content=config)

@@ -27,6 +27,7 @@ PRELUDE = """
 import os, sys
 sys.path[:0] = filter(None, [os.environ.get("BENCH_PACKAGES")])  # Triton needs its own numpy.
 import asyncio, json, threading, time
+from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import triton_python_backend_utils as pb
 
@@ -115,7 +116,9 @@ MODELS = {
         def execute(self, requests):
             for request in requests:
                 work = request.get_response_sender(), given(request)[0]
-                if work[1] % 2:
+                if work[1] == -8:  # Its error is swallowed, and this thread lets go last.
+                    ThreadPoolExecutor().submit(self.count, *work).exception()
+                elif work[1] % 2:
                     self.count(*work)
                 else:
                     threading.Thread(target=self.count, args=work, daemon=True).start()
@@ -127,7 +130,7 @@ MODELS = {
                     pb.Logger.log_warn("stopped counting")
                     break
                 sender.send(response(y=np.int32([i])), final * (n == 1))
-            assert n != -6
+            assert n not in (-6, -8)
             if n == -4:
                 os._exit(3)
             if n < 0:
@@ -334,7 +337,7 @@ def test_a_decoupled_model_is_held_back_cancelled_and_may_die(carpool, caplog):
         assert len(list(client.stream("counting", {"x": [3]}))) == 3
         endless.close()
         eventually(lambda: "Model counting: stopped counting" in caplog.text)
-        for n, words in ((-6, "raised AssertionError"), (-4, "worker process")):
+        for n, words in ((-6, "dropped its"), (-8, "dropped its"), (-4, "worker process")):
             with pytest.raises(CarpoolError, match=words):
                 list(client.stream("counting", {"x": [n]}))
         assert len(list(client.stream("counting", {"x": [2]}))) == 2

@@ -32,7 +32,6 @@ from carpool_server.backends.python.triton.requests import (
     FINAL,
     InferenceRequest,
     ResponseSender,
-    note_crash,
     received,
 )
 from carpool_server.backends.python.triton.values import (
@@ -263,7 +262,6 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     utils.model_dir = str(folder)
     sys.modules["triton_python_backend_utils"] = utils
     sys.dont_write_bytecode = True
-    threading.excepthook = note_crash
     top = path.parent.parent if folder.name.isdigit() else path.parent
     sys.path += [str(path.parent), str(top)]
     empty = {"name": options.name, "max_batch_size": 0, "input": [], "output": [], "parameters": {}}

@@ -21,14 +21,10 @@ from carpool_server.backends.python.triton.values import (
 
 FINAL = 1
 
-_crashes = threading.local()
-
-
-def note_crash(crash: threading.ExceptHookArgs) -> None:
-    """So that the senders which a thread drops as it dies end with an error."""
-    kind = crash.exc_type.__name__
-    _crashes.error = TritonError(f"a thread of the model raised {kind}; the log has the cause")
-    threading.__excepthook__(crash)
+_DROPPED = (
+    "the model dropped its response sender before TRITONSERVER_RESPONSE_COMPLETE_FINAL, as when "
+    "one of its threads raises"
+)
 
 
 class PreferredMemory:
@@ -169,10 +165,9 @@ class ResponseSender:
         return self._number in Link.current.cancelled
 
     def __del__(self) -> None:
-        """Nothing more can be sent. The collector may get here in the midst of another send."""
-        if not self.is_closed:
-            crash = getattr(_crashes, "error", None)
-            last = InferenceResponse(error=crash) if crash else None
+        """Whatever stopped the model may have been swallowed, so this is never a clean end."""
+        if not self.is_closed:  # On a thread, since the collector may get here amid another send.
+            last = InferenceResponse(error=TritonError(_DROPPED))
             threading.Thread(target=self._deliver, args=(last, True), daemon=True).start()
 
 
