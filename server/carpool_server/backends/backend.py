@@ -87,6 +87,9 @@ _PICKLE = replace(_BOOSTER, reentrant=False, in_worker=True)
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle", ".skops")
 BOOSTER_SUFFIXES = (".ubj", ".json", ".txt")
+_A_BOOSTER = re.compile(
+    rb'\s*\{.*"learner"\s*:\s*\{|tree\r?\nversion=|version https://git', re.DOTALL
+)
 MLMODEL = "MLmodel"
 MODEL_SUFFIXES = tuple(_BY_SUFFIX)
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
@@ -125,6 +128,14 @@ def is_for_triton(script: Path) -> bool:
     return False
 
 
+def may_be_booster(path: Path) -> bool:
+    """Of a .json or .txt file. One that cannot be read yet may be, and its load says why not."""
+    start = b""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(4096).removeprefix(codecs.BOM_UTF8)
+    return not start or bool(_A_BOOSTER.match(start))
+
+
 def _tabular_backend(path: Path) -> Backend | None:
     if path.name == MLMODEL:
         from carpool_server.backends.tabular.mlmodel import MlModel
@@ -133,12 +144,7 @@ def _tabular_backend(path: Path) -> Backend | None:
         return _BOOSTER if saved.is_booster else replace(_PICKLE, is_graph=bool(saved.flavor))
     suffix = path.suffix.lower()
     if suffix in (".json", ".txt"):  # Most such files are something else.
-        with suppress(OSError), path.open("rb") as file:
-            start = file.read(4096).removeprefix(codecs.BOM_UTF8)
-            is_booster = b'"learner"' in start or start.startswith(
-                (b"tree", b"version https://git")
-            )
-            return _BOOSTER if is_booster or not start else None
+        return _BOOSTER if may_be_booster(path) else None
     return _PICKLE if suffix in PICKLE_SUFFIXES else _BOOSTER if suffix == ".ubj" else None
 
 

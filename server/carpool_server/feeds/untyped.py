@@ -60,6 +60,11 @@ def _of_cells(cells: list[str | None]) -> list[Any]:
     if any(_A_CODE.match(cell or "") for cell in cells):
         return cells
     try:
-        return [Notation().read("", (cell or "").replace(",", ".")) for cell in cells]
+        values = [Notation().read("", (cell or "").replace(",", ".")) for cell in cells]
     except InvalidInput:
         return cells
+    # As pandas would have them, which a model's own code may be able to tell.
+    if all((cell or "").strip().lower() in ("true", "false") for cell in cells):
+        return list(map(bool, values))
+    has_marks = any("." in cell or "," in cell for cell in filter(None, cells))
+    return [float(x) if has_marks and x is not None else x for x in values]

@@ -14,7 +14,8 @@ import importlib.util
 import itertools
 import linecache
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from functools import partial
 from importlib import machinery
@@ -96,6 +97,15 @@ class ModelPackage:
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self.name}.{name}", fromlist=fromlist)
         return module if fromlist else sys.modules[f"{self.name}.{name.partition('.')[0]}"]
+
+
+@contextmanager
+def working_for(package: ModelPackage | None) -> Iterator[None]:
+    token = active_package.set(package)
+    try:
+        yield
+    finally:
+        active_package.reset(token)
 
 
 class _SourceLoader(machinery.SourceFileLoader):

@@ -132,7 +132,10 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     try:
         model_class = getattr(package.import_file(path.name), "Model", None)
         if not isinstance(model_class, type):
-            raise LoadError(f"{path.name} must define `class Model`, with inputs, outputs and run")
+            raise LoadError(
+                f"{path.name} must define `class Model`, with inputs, outputs and run"
+                + _if_for_a_pickle(path)
+            )
         model = model_class(**_constructor_arguments(model_class, options))
         inputs, outputs = _declared(model, "inputs"), _declared(model, "outputs")
         spec = SessionSpec(
@@ -151,6 +154,13 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     finally:
         active_package.reset(token)
     return {DEFAULT_SIGNATURE: PythonSession(model, spec, package)}
+
+
+def _if_for_a_pickle(script: Path) -> str:
+    pickles = sorted(file for kind in ("joblib", "pkl") for file in script.parent.glob(f"*.{kind}"))
+    if not pickles or script.name == "model.py":
+        return ""
+    return f"; if {pickles[0].name} is the model, call it model{pickles[0].suffix}"
 
 
 def _close(model: object, package: ModelPackage) -> None:

@@ -80,9 +80,8 @@ class XGBoostModel(_Booster):
         self._rounds = (0, int(best) + 1 if wrapper and best and not self._is_linear else 0)
         self._gives_margins = objective == "multi:softmax"
         self._has_many_labels = int(sizes.get("num_target", 1)) > 1
-        self.has_probabilities = "regressor" not in (wrapper or "").lower() and (
-            objective == "binary:logistic" or objective.startswith("multi:")
-        )
+        classifies = objective == "binary:logistic" or objective.startswith("multi:")
+        self.has_probabilities = "classifier" in wrapper.lower() if wrapper else classifies
         if self.has_probabilities and not self._has_many_labels:
             self.classes = range(max(2, int(sizes["num_class"])))
         self._as_dmatrix: Callable[[Array], Any] = xgboost.DMatrix

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ from carpool_batching.core.tables import MISSING_TEXT
 _PANDAS_TEXT = pd.StringDtype("python", na_value=np.nan)
 CODES = object()
 """In place of a pandas dtype, for categories whose names are not all known."""
+DATES = "datetime"
+"""In place of a pandas dtype, for dates that come as text."""
 
 
 class CutShort(str):
@@ -87,7 +90,7 @@ def dtype_of(values: Sequence[Any]) -> str | None:
     kinds = {type(value) for value in values}
     if kinds and kinds <= {int, float, bool}:
         return "int64" if kinds == {int} and max(map(abs, values)) > 2**53 else "float64"
-    return "string" if any(issubclass(kind, str) for kind in kinds) else None
+    return "string" if any(issubclass(kind, str | date) for kind in kinds) else None
 
 
 def as_frame(columns: Sequence[Column], feeds: Mapping[str, Array], rows: int) -> pd.DataFrame:
@@ -109,6 +112,6 @@ def _series(column: Column, values: Array) -> Any:
         return pd.Categorical.from_codes(
             np.nan_to_num(column.codes(values), nan=-1).astype(int), dtype=wanted
         )
-    if wanted == "datetime":
+    if wanted == DATES:
         return pd.to_datetime(values, format="ISO8601")
     return values if wanted is None else pd.Series(values, dtype=wanted, copy=False)

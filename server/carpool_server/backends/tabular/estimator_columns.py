@@ -5,6 +5,7 @@ A column's type comes from the first step that tells. Steps that take any type h
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ _VECTORIZERS = (feature_extraction.text.CountVectorizer, feature_extraction.text
 # The fitted estimators inside searches, calibrations, ensembles and the like, which get the input.
 _INNER = ("best_estimator_", "regressor_", "estimator_", "calibrated_classifiers_", "estimators_")
 _WORDS = 64
+_TREES = 8
 
 
 def unwrapped(model: Any) -> Any:
@@ -65,12 +67,18 @@ class Reader:
             return list(map(Column.of_categories, names, step.categories_))
         if isinstance(step, _VECTORIZERS):
             return [Column(name, "string", values=_documents(step), gap="") for name in names]
+        if isinstance(step, feature_extraction.DictVectorizer):
+            keys = keys_of(step)
+            return [
+                Column.of_categories(n, keys[n]) if keys.get(n) else Column(n, "float64")
+                for n in names
+            ]
         if isinstance(step, impute.SimpleImputer):
             return self._imputed(step, rest, names)
         library = type(step).__module__.partition(".")[0]
         if library in ("xgboost", "lightgbm"):
             return _renamed(self._of_booster(step, library), names)
-        if library != "sklearn" or isinstance(step, preprocessing.FunctionTransformer):
+        if _is_own_code(step):
             return self._past_own_code(step, rest, names)
         return self._of_numeric(step, rest, names)
 
@@ -84,9 +92,15 @@ class Reader:
         if (encoder := getattr(step, "_preprocessor", None)) is not None:
             found = self._by_parts(encoder, [], names)
             return [c if c.values else Column(c.name, "float64") for c in found]
-        inner = [e for e in _inner_estimators(step) if _width(e) == len(names)]
+        everyone = _inner_estimators(step)
+        inner = [e for e in everyone if _width(e) == len(names)]
         if inner and not isinstance(step, feature_selection.SelectorMixin):
-            return _combined([self.columns([each], names) for each in inner[:8]], names)
+            # A forest's trees are all alike.
+            read = [e for n, e in enumerate(inner) if n < _TREES or not hasattr(e, "tree_")]
+            uses = [self.columns([each], names) for each in read]
+            if len(inner) < len(everyone) or getattr(step, "passthrough", False):
+                uses.append([Column(name) for name in names])
+            return _combined(uses, names)
         spans: Sequence[Any] = _spans(step) or [None] * len(names)
         return [Column(name, "float64", span=span) for name, span in zip(names, spans, strict=True)]
 
@@ -137,7 +151,7 @@ class Reader:
         return [replace(c, is_guess=True, is_dropped=False, pandas_dtype=None) for c in later]
 
     def _later(self, rest: Sequence[Any], names: Sequence[str], passed: Sequence[str]) -> _Columns:
-        if rest and (given := _names_in(rest[0])):
+        if given := next(filter(None, map(_names_in, _up_to_known(rest))), None):
             passed = given
         elif not rest or _width(rest[0]) not in (None, len(passed)):
             return [Column(name) for name in names]
@@ -145,15 +159,44 @@ class Reader:
         return [found.get(name, Column(name)) for name in names]
 
 
+def leading_code(model: Any) -> tuple[list[Any], list[Any]]:
+    """A pipeline's first steps, if they are code of the user's own, and the steps after them."""
+    model = unwrapped(model)
+    steps = [s for _, s in model.steps if not _passes(s)] if hasattr(model, "steps") else [model]
+    if isinstance(steps[0], pipeline.Pipeline):
+        own, later = leading_code(steps[0])
+        return own, later + steps[1:]
+    count = len(list(takewhile(_is_own_code, steps[:-1])))
+    return steps[:count], steps[count:]
+
+
+def keys_of(vectorizer: Any) -> dict[str, list[str]]:
+    """A `DictVectorizer`'s, each with its categories."""
+    keys: dict[str, list[str]] = {}
+    for feature in vectorizer.feature_names_:
+        key, is_text, category = str(feature).partition(vectorizer.separator)
+        keys.setdefault(key, []).extend([category] if is_text else [])
+    return keys
+
+
 def names_and_width(model: Any) -> tuple[list[str], int | None]:
     step = first_step(model)
     names = _names_in(model)
     if type(step).__module__.startswith("lightgbm") and names[:1] == ["Column_0"]:
         names = []
-    if not names and isinstance(model := unwrapped(model), pipeline.Pipeline):
-        # A step of the user's own may not record them.
-        names = next(filter(None, (_names_in(each) for _, each in model.steps)), [])
+    if isinstance(step, feature_extraction.DictVectorizer):
+        names = list(keys_of(step))
     return names, _width(model)
+
+
+def _is_own_code(step: Any) -> bool:
+    library = type(step).__module__.partition(".")[0]
+    is_known = library in ("sklearn", "xgboost", "lightgbm")
+    return not is_known or isinstance(step, preprocessing.FunctionTransformer)
+
+
+def _up_to_known(steps: Sequence[Any]) -> Sequence[Any]:
+    return steps[: len(list(takewhile(_is_own_code, steps))) + 1]
 
 
 def _names_in(step: Any) -> list[str]:
@@ -186,8 +229,8 @@ def _inner_estimators(step: Any) -> list[Any]:
         if attribute == "calibrated_classifiers_" and inner:
             inner = [each.estimator for each in inner]
         each = inner if isinstance(inner, list) else [inner]
-        if fitted := [estimator for estimator in each if _width(estimator)]:
-            return fitted
+        if any(map(_width, each)):
+            return each
     return []
 
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib import metadata
@@ -13,7 +12,7 @@ import pandas as pd
 from carpool_batching.core.dtypes import Array
 from carpool_batching.core.tables import match_columns
 from carpool_server.backends.options import LoadError, LoadOptions
-from carpool_server.backends.tabular.columns import Column, as_frame
+from carpool_server.backends.tabular.columns import DATES, Column, as_frame
 from carpool_server.backends.tabular.mlmodel import MlModel
 from carpool_server.backends.tabular.predictor import PREDICTION, Predictor, numbered
 
@@ -68,11 +67,6 @@ def signature_names(saved: MlModel) -> list[str]:
     return [str(each["name"]) for each in saved.inputs if "name" in each]
 
 
-def add_code_to_path(saved: MlModel) -> None:
-    if saved.flavor and (code := saved.detail("code")):
-        sys.path.insert(0, str(saved.inside(code)))
-
-
 def with_signature(predictor: Predictor, saved: MlModel) -> None:
     """Gives the columns the types of the signature, and the values of the input example."""
     declared = {str(each["name"]): each for each in saved.inputs if "name" in each}
@@ -105,7 +99,7 @@ def _typed(column: Column, given: Mapping[str, Any], is_enforced: bool) -> Colum
         raise LoadError(f"column {column.name!r} is of the type {kind!r}, which is not a table's")
     dtype, stored = _DTYPES[kind], column.pandas_dtype
     if kind == "datetime":
-        return replace(column, dtype=dtype, pandas_dtype="datetime", values=(), span=None)
+        return replace(column, dtype=dtype, pandas_dtype=DATES, values=(), span=None)
     # MLflow calls a column with gaps optional, and only a float can hold one.
     if dtype not in ("string", "bytes", "float32") and not given.get("required", True):
         dtype = column.dtype if is_enforced and column.dtype else "float64"

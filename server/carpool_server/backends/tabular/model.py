@@ -2,7 +2,9 @@
 
 import logging
 import warnings
+import weakref
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 
 from carpool_batching import InvalidInput, Session
@@ -10,6 +12,7 @@ from carpool_batching.core.casting import cast
 from carpool_batching.core.dtypes import Array
 from carpool_batching.core.tables import with_gaps
 from carpool_server.backends.options import LoadError, LoadOptions
+from carpool_server.backends.python.imports import ModelPackage, working_for
 from carpool_server.backends.tabular import mlflow_folder
 from carpool_server.backends.tabular.boosters import LightGbmModel, XGBoostModel, in_a_line
 from carpool_server.backends.tabular.mlmodel import MlModel
@@ -67,10 +70,23 @@ def _open(path: Path, saved: MlModel | None, options: LoadOptions, remarks: list
             saved and str(saved.detail("model_class")).endswith("Booster")
         )
         return booster
+    code = saved and saved.detail("code")
+    package = ModelPackage(saved.inside(code) if saved and code else file.parent, options.frozen)
+    try:
+        with working_for(package):
+            predictor = _of_pickle(file, saved, options, remarks)
+    except BaseException:
+        package.close()
+        raise
+    weakref.finalize(predictor, package.close)
+    return predictor
+
+
+def _of_pickle(
+    file: Path, saved: MlModel | None, options: LoadOptions, remarks: list[str]
+) -> Predictor:
     from carpool_server.backends.tabular.estimator import Estimator, check_is_model, unpickle
 
-    if saved:
-        mlflow_folder.add_code_to_path(saved)
     model, remark = unpickle(file)
     remarks.append(remark)
     match f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}":
@@ -88,7 +104,8 @@ def _sample_rows(predictor: Predictor, options: LoadOptions) -> dict[str, Array]
     dtypes = {c.name: c.dtype or "float64" for c in predictor.columns if not c.is_dropped}
     if options.stateful or not dtypes.keys() <= options.sample.keys():
         return {}
-    return {n: cast(n, with_gaps(options.sample[n], dtype), dtype) for n, dtype in dtypes.items()}
+    sample = {n: [str(x) if isinstance(x, date) else x for x in options.sample[n]] for n in dtypes}
+    return {n: cast(n, with_gaps(sample[n], dtype), dtype) for n, dtype in dtypes.items()}
 
 
 def _missing(path: Path, error: ModuleNotFoundError, saved: MlModel | None) -> str:
@@ -96,7 +113,7 @@ def _missing(path: Path, error: ModuleNotFoundError, saved: MlModel | None) -> s
     if module in _IN_THE_EXTRA:
         fix = "pip install 'carpool-serving[tabular]'"
     else:
-        fix = "install it, or put its folder on PYTHONPATH"
+        fix = f"install it, or if it is yours, put {module}.py beside the model"
     missing = mlflow_folder.missing_requirements(saved) if saved else []
     lacks = (
         f" (of its requirements.txt, these are missing: {', '.join(missing)})" if missing else ""

@@ -70,7 +70,7 @@ def loose_models(files: Sequence[str]) -> list[str]:
         for name in files
         if is_tabular(name) and not is_generic(name) and split_suffix(name)[0] not in exported
     ]
-    return weights + [name for name in tables if not (weights and _is_any_pickle(name))]
+    return weights + tables
 
 
 def backend_of(name: str) -> str | None:
@@ -140,11 +140,6 @@ def choose(listing: Listing, any_script: bool) -> Choice:
 def _likeliest(tables: Sequence[str], built: Sequence[str]) -> Choice | None:
     generic = list(filter(is_generic, tables))
     return _only([name for name in generic if name in built]) or _only(generic) or _only(tables)
-
-
-def _is_any_pickle(filename: str) -> bool:
-    """Unlike joblib's and skops' suffixes, these are used for all kinds of data."""
-    return split_suffix(filename)[1] in (".pkl", ".pickle")
 
 
 def _only(names: Sequence[str]) -> Choice | None:

@@ -1,6 +1,6 @@
 """Tells a model file, a model folder and a repository apart, and finds the models in each.
 
-It only lists folders: no file is opened, and no fingerprint is taken.
+It goes by names, but for the files that only may be tabular models.
 """
 
 import re
@@ -29,6 +29,7 @@ from carpool_server.models.discovery.found import (
     by_name,
     unreadable,
 )
+from carpool_server.models.discovery.lookalikes import is_surely_a_model, without_lookalikes
 from carpool_server.models.discovery.model_file import (
     HUB_CONFIG,
     HUB_ROOT,
@@ -95,14 +96,20 @@ class Finder:
         notes = self._notes.get(model.name)
         return replace(model, notes=tuple(dict.fromkeys(notes))) if notes else model
 
+    def _list(self, folder: str) -> Listing:
+        return without_lookalikes(self._tree, folder, self._tree.list(folder))
+
     def _models_in(self, folder: str) -> list[FoundModel]:
-        listing = self._tree.list(folder)
+        listing = self._list(folder)
         if self._was_repository and _any_servable(members := self._members(folder, listing)):
             return members
         itself = self._top_folder_model(folder, listing)
-        if _is_numbered(itself) and _any_servable([itself]):
+        has_versions = _is_numbered(itself) and _any_servable([itself])
+        if has_versions and not _is_tabular(itself):
             return [itself]
         members = self._members(folder, listing)
+        if has_versions and not _any_servable([m for m in members if not _is_tabular(m)]):
+            return [itself]
         if not self._is_repository(folder, listing, itself, members):
             return [itself]
         if self._name:
@@ -157,12 +164,31 @@ class Finder:
             except OSError as error:
                 members.append(self._model(entry, folder, unreadable(folder, error)))
                 continue
-            model = self._folder_model(entry, folder, inner, is_model=False)
+            meant = without_lookalikes(self._tree, folder, inner)
+            model = self._folder_model(entry, folder, meant, is_model=False)
             # A folder that holds only other things, such as docs/, is not meant as a model.
             is_stray = _is_empty(model) and (inner.files or inner.folders)
             if model.settings_file or model.triton_config or not is_stray:
                 members.append(model)
-        return members + self._loose_models(repository, listing)
+        return self._without_strays(members + self._loose_models(repository, listing), listing)
+
+    def _without_strays(self, members: list[FoundModel], listing: Listing) -> list[FoundModel]:
+        """Other kinds of model keep pickles near them, which must not be run or take a name."""
+        taken = {model.name for model in members if _paths(model) and not _is_tabular(model)}
+
+        def is_stray(model: FoundModel) -> bool:
+            is_loose = model.path.name in listing.files
+            file = model.path if is_loose else next(iter(_paths(model)), None)
+            if file is None or not formats.is_tabular(file.name):
+                return False
+            if is_loose and model.name in taken:
+                return True
+            is_meant = _is_numbered(model) or model.settings_file or model.triton_config
+            if is_meant or formats.is_generic(file.name) or not taken:
+                return False
+            return not is_surely_a_model(self._tree, file)
+
+        return [model for model in members if not is_stray(model)]
 
     def _loose_models(self, repository: str, listing: Listing) -> list[FoundModel]:
         models = []
@@ -229,7 +255,7 @@ class Finder:
         self, title: str, folder: str, any_script: bool, listing: Listing | None = None
     ) -> FoundVersion:
         try:
-            listing = listing or self._tree.list(folder)
+            listing = listing or self._list(folder)
         except OSError as error:
             return FoundVersion(self._as_path(folder), problem=unreadable(folder, error))
         found = locate(self._tree, folder, listing, any_script)
@@ -324,8 +350,12 @@ def _is_numbered(model: FoundModel) -> bool:
     return any(version.folder.parent == model.path for version in model.versions.values())
 
 
+def _paths(model: FoundModel) -> list[Path]:
+    return [version.path for version in model.versions.values() if version.path]
+
+
 def _is_tabular(model: FoundModel) -> bool:
-    paths = [version.path for version in model.versions.values() if version.path]
+    paths = _paths(model)
     return bool(paths) and all(formats.is_tabular(path.name) for path in paths)
 
 

@@ -52,7 +52,9 @@ class Needs:
         if path.name == MLMODEL and path != version.folder:
             return self._walk(split(text)[0]) or [text]
         if suffix in (*PICKLE_SUFFIXES, *BOOSTER_SUFFIXES) and path != version.folder:
-            return [text]
+            has_code = suffix in PICKLE_SUFFIXES and version.owns_folder
+            nearby = self._walk(split(text)[0]) if has_code else []
+            return [text, *(file for file in nearby if file.endswith(".py"))]
         if suffix not in MODEL_SUFFIXES or path == version.folder:
             return self.under(text, _SAVED_MODEL_PARTS)
         if suffix == ".py" and version.owns_folder and (files := self._walk(split(text)[0])):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from carpool_server.backends import LoadError
+from carpool_server.backends import PICKLE_SUFFIXES, LoadError
 from carpool_server.backends.files import ModelFiles, Stamp, stamp
 from carpool_server.backends.options import Frozen
 from carpool_server.models.discovery.found import FoundVersion
@@ -66,6 +66,10 @@ class _Copier:
             for folder in path.parent.parents:
                 self._link_entries(folder)
             self._link_logs(path.parent, [file for file in needed if file.suffix == ".py"])
+        elif path.suffix.lower() in PICKLE_SUFFIXES and not path.is_dir():
+            # Its classes may be in the modules beside it, which may read other files.
+            near = self._mirror(path.parent, needed)
+            files = {*needed, *(file for file in near if file.suffix == ".py")}
         uncopied: dict[Path, Stamp] = {}
         nearby: dict[Path, Stamp] = {}
         spare = _MOST_NEARBY_BYTES

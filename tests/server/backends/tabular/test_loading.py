@@ -12,11 +12,16 @@ import pandas as pd
 import pytest
 import sklearn
 import xgboost
+from sklearn.cluster import KMeans
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import StackingRegressor, VotingRegressor
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from carpool_client import Client
+from carpool_client.forms import as_arrays
 from carpool_server.backends import LoadError, LoadOptions, backend_for
 from support.servers import serving
 from support.tabular import NUMBERS, TEXTS, churn, customers, post, preparation, records, saved
@@ -145,6 +150,37 @@ def test_xgboost_stops_at_its_best_round_and_knows_accented_categories(tmp_path,
     saved(model, tmp_path / "m.joblib")
     feeds = {"age": frame.age.to_numpy(), "plan": frame.plan.to_numpy(object)}
     assert load(tmp_path / name).run(feeds)["prediction"].tolist() == model.predict(frame).tolist()
+
+
+def only(column):
+    return make_pipeline(make_column_transformer(("passthrough", [column])), Ridge())
+
+
+@pytest.mark.parametrize(
+    ("model", "table"),
+    [
+        (
+            VotingRegressor([(f"e{n}", only(NUMBERS[n // 9])) for n in range(10)]),
+            FRAME[NUMBERS],
+        ),
+        (StackingRegressor([("e", only("age"))], passthrough=True), FRAME[NUMBERS]),
+        (make_pipeline(DictVectorizer(), Ridge()), FRAME.to_dict("records")),
+        (KMeans(3, random_state=0), FRAME[NUMBERS].astype("float32")),
+    ],
+)
+def test_a_model_gets_every_column_in_the_form_that_it_takes(tmp_path, model, table):
+    session = load(saved(model.fit(table, RISK), tmp_path / "m.joblib"))
+    answers = session.run(as_arrays(table, session.spec, None))["prediction"]
+    np.testing.assert_allclose(answers, model.predict(table))
+
+
+@pytest.mark.parametrize("objective", ["reg:logistic", "binary:logitraw"])
+def test_an_xgboost_classifier_gives_classes_whatever_its_objective(tmp_path, objective):
+    model = xgboost.XGBClassifier(n_estimators=4, objective=objective, n_jobs=1)
+    model.fit(table := FRAME[NUMBERS], RISK > 1.8).save_model(tmp_path / "m.ubj")
+    session = load(tmp_path / "m.ubj")
+    answers = session.run(as_arrays(table, session.spec, None))
+    assert answers["prediction"].tolist() == model.predict(table).tolist()
 
 
 @pytest.fixture(scope="module")
