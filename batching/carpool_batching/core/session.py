@@ -48,6 +48,8 @@ class RunOptions:
     """Whether the caller can take an `Opening`, and so any number of replies."""
     caller_parameters: str = ""
     """A JSON object, for a model that is given each request by itself. It splits no batch."""
+    repeatable: bool = False
+    """Whether a graph's nodes are to call the same for every such request. See `Pin`."""
 
 
 DEFAULT_OPTIONS = RunOptions()

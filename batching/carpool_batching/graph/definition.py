@@ -48,11 +48,12 @@ class Pin(NamedTuple):
 
     A request calls `hold` as it is admitted, once for each `key` in its graph and in those nested
     in it, and gives the result to each such node's `callee`, and to `release` when it ends. None of
-    them may block. `hold` and `callee` may raise `SessionError`.
+    them may block. `hold` and `callee` may raise `SessionError`. `hold` is told whether the request
+    is `repeatable`.
     """
 
     key: Hashable
-    hold: Callable[[], Any]
+    hold: Callable[[bool], Any]
     callee: Callable[[Any], Callee]
     release: Callable[[Any], object]
 

@@ -31,6 +31,7 @@ class Value(NamedTuple):
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class GraphPlan(Plan):
     program: Program
+    repeatable: bool = False
 
 
 class Instance:

@@ -14,7 +14,8 @@ from carpool_batching.graph.definition import Callee, Node
 class Pins:
     """`outer` is that of a request that has come to call a graph which it had not pinned."""
 
-    def __init__(self, outer: "Pins | None" = None) -> None:
+    def __init__(self, outer: "Pins | None", repeatable: bool) -> None:
+        self._repeatable: bool = outer._repeatable if outer else repeatable
         self.callees: dict[object, Mapping[str, Callee | SessionError]] = {}
         """By graph, for each node that has a `Pin`: what it calls, or why there is nothing."""
         self._held: dict[Hashable, Any] = dict(outer._held) if outer else {}
@@ -31,7 +32,7 @@ class Pins:
             self._users[pin.key] += 1
             try:
                 if pin.key not in self._held:
-                    self._held[pin.key] = held = pin.hold()
+                    self._held[pin.key] = held = pin.hold(self._repeatable)
                     self._releases.append((pin.release, held))
                 found[name] = pin.callee(self._held[pin.key])
             except SessionError as error:  # It matters only if the request needs this node.

@@ -67,7 +67,8 @@ class GraphSession(ScheduledSession):
         key = repr((options.pool, sorted(options.parameters.items())))
         plan = replace(plan, options=self._options, key=key)
         known = {field.name: getattr(plan, field.name) for field in fields(plan) if field.init}
-        return GraphPlan(program=self._instance.program(plan.fetches, targets), **known)
+        program = self._instance.program(plan.fetches, targets)
+        return GraphPlan(program=program, repeatable=options.repeatable, **known)
 
     def enqueue(self, task: Task) -> None:
         if task.plan.strings:

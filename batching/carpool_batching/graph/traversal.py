@@ -40,7 +40,8 @@ class Traversal:
         self.calls = request.node_calls()
         self.graphs = _nested_in(request, instance)
         outer = caller.pins if (caller := _caller(request)) else None
-        self.pins: Pins = outer if outer and instance in outer.callees else Pins(outer)
+        is_pinned = outer and instance in outer.callees
+        self.pins: Pins = outer if outer and is_pinned else Pins(outer, request.plan.repeatable)
         self.owns_pins = self.pins is not outer
         self.clock = scheduler.clock
         self.started = self.clock()

@@ -118,6 +118,11 @@ def backend_for(path: Path, settings: ModelSettings | None = None) -> Backend:
     raise LoadError(f"{path} is not a model: expected {FORMATS}")
 
 
+def may_be_text(path: Path, settings: ModelSettings) -> bool:
+    is_onnx = path.suffix.lower() == ".onnx"
+    return path.name in text_files.MAIN_FILES or (is_onnx and backend_for(path, settings) != _ONNX)
+
+
 def is_for_triton(script: Path) -> bool:
     """A file that also has a `Model` is Carpool's, unless it imports Triton's module."""
     with suppress(OSError):

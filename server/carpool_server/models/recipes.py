@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from carpool_server.backends.backend import may_be_text
 from carpool_server.models.discovery.found import FoundModel, FoundVersion
 from carpool_server.models.discovery.tree import fingerprint
 from carpool_server.settings import ModelSettings, VersionSettings
@@ -46,6 +47,8 @@ class Offer:
     is_pipeline: bool = False
     remote_versions: frozenset[int] = frozenset()
     """Those at its URL that have no recipe until they are fetched."""
+    looks_like_text: bool = False
+    """Whether its files are a text model's, which callers may ask before it has been loaded."""
 
 
 def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
@@ -62,4 +65,5 @@ def make_offer(model: FoundModel, settings: ModelSettings) -> Offer:
         main_file = fingerprint([found.path] if found.path else [])
         recipes[number] = Recipe(model.name, number, found, settings, key, names, main_file)
     error, is_pipeline = problem.message if problem else "", settings.graph is not None
-    return Offer(recipes, settings.versions, error, is_pipeline, model.remote_versions)
+    is_text = any(found.path and may_be_text(found.path, settings) for found in versions.values())
+    return Offer(recipes, settings.versions, error, is_pipeline, model.remote_versions, is_text)

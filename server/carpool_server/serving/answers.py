@@ -9,7 +9,7 @@ from carpool_batching import CancellationToken, Result, SessionError
 from carpool_batching.core.layout import Buffer
 from carpool_batching.core.replies import Opening, Replies
 from carpool_batching.core.task import Outcome
-from carpool_server.serving.gateway import Gateway, Header
+from carpool_server.serving.gateway import Gateway, Header, OnDone
 from carpool_server.serving.request_ids import RequestId
 from carpool_server.serving.sequences import Sequences, StepRequest
 from carpool_server.serving.served import ServedVersion
@@ -23,8 +23,12 @@ async def answers(
     deadline: float,
     request_id: RequestId,
     caller_header: Callable[[str], str],
+    note: OnDone,
 ) -> AsyncGenerator[tuple[Result, ServedVersion], None]:
-    """Closing it cancels the request. `deadline` is for the first run to start."""
+    """Closing it cancels the request. `deadline` is for the first run to start.
+
+    `note` is told of each outcome first, as by `Gateway.run`.
+    """
     loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Any]()
     work: CancellationToken
     closing = CancellationToken()
@@ -56,6 +60,8 @@ async def answers(
     try:
         outcome, is_last = (None, False) if isinstance(first, Replies) else (first, True)
         while True:
+            if outcome is not None and version is not None:
+                note(outcome, version)
             if isinstance(outcome, SessionError):
                 raise outcome
             if outcome is not None:

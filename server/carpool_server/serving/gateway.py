@@ -72,6 +72,12 @@ class Header(NamedTuple):
     """Whether its caller can take many replies."""
     caller_parameters: str = ""
     """A JSON object of the parameters that mean nothing to the server."""
+    picked: bool = False
+    """Whether `version` is the server's own choice, for a request that named none."""
+
+    @property
+    def is_shared_out(self) -> bool:
+        return self.picked or (self.version is None and not self.label)
 
     @property
     def recurs(self) -> bool:
@@ -250,8 +256,12 @@ class Gateway:
         buffers: Sequence[Buffer],
         deadline: float = math.inf,
         request_id: RequestId = "",
+        note: OnDone = lambda outcome, version: None,
     ) -> tuple[Result, ServedVersion]:
-        """`submit` for a coroutine. Cancelling it cancels the request."""
+        """`submit` for a coroutine. Cancelling it cancels the request.
+
+        `note` is told first, on the caller's loop, since an error does not say whose it is.
+        """
         loop = asyncio.get_running_loop()
         done: asyncio.Future[tuple[Outcome, ServedVersion]] = loop.create_future()
 
@@ -269,10 +279,12 @@ class Gateway:
             async with asyncio.timeout(deadline - monotonic() if deadline < math.inf else None):
                 outcome, version = await done
         except TimeoutError:
-            raise SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed") from None
+            outcome = SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed")
+            version = request.route.version
         finally:
             if done.cancelled():
                 request.cancel()
+        note(outcome, version)
         if isinstance(outcome, SessionError):
             raise outcome
         return outcome, version
@@ -315,6 +327,8 @@ class Gateway:
         """For a stream, which was counted as answered when it opened."""
         version.meter(header.api, header.signature).failed(error.code)
         self.failures.ended(version.name, version.number, error, 1)
+        if header.is_shared_out and not header.step and (share := self.registry.share_of(version)):
+            share.rollout.count(share.number, error, 0.0)
         _log_failure(header.api, request_id, error, version)
 
     def route(self, header: Header) -> Route:
@@ -350,7 +364,10 @@ class Gateway:
         except Unopened as error:
             return self._route_to_wait(error.version, header)
         tryout = registry.tryout(version, header.version, header.label)
-        routes[header] = route = self.route_to(version, tryout, header)
+        route = self.route_to(version, tryout, header)
+        if header.picked:
+            route = route._replace(share=registry.share_of(version))
+        routes[header] = route
         return route
 
     def _route_to_wait(self, unopened: SleepingVersion, header: Header) -> Route:
@@ -381,6 +398,7 @@ class Gateway:
             step=header.step,
             streamed=header.streamed,
             caller_parameters=header.caller_parameters,
+            repeatable=header.version is not None and not header.picked,
         )
         plan = session.prepare(layout, header.fetches, header.targets, options)
         size = declared_bytes(version.signature(signature).spec, plan.fetches, plan.rows)

@@ -227,6 +227,11 @@ class Registry:
             return next(share for share in shares if share.number == number)
         return None
 
+    def share_of(self, served: ServedVersion) -> Share | None:
+        """For what comes of a request that was shared out earlier, and went to that version."""
+        shares = self.shares(served.name, None, "")
+        return next((s for s in shares if s.number == served.number == s.served.number), None)
+
     def resolve_ready(
         self, model: str, version: int | None = None, label: str = ""
     ) -> ServedVersion:
@@ -289,7 +294,7 @@ class Registry:
         )
 
     def revision(self, version: ServedVersion) -> int:
-        """Changes whenever other loads would answer for the version."""
+        """Changes whenever other loads would answer those who name the version."""
         reached = self._reached(version, "", with_candidates=False)
         return hash(tuple(each.load_id for each, _ in reached)) % 2**64
 
@@ -305,9 +310,10 @@ class Registry:
                     found = [self.resolve(node.model or name, *choice)]
                     if with_candidates and (tryout := self.tryout(found[0], *choice)):
                         found.append(tryout.candidate)
-                    for share in self.shares(node.model or name, *choice):
+                    shares = self.shares(node.model or name, *choice) if with_candidates else []
+                    for share in shares:
                         found.append(share.served)
-                        if with_candidates and share.tryout:
+                        if share.tryout:
                             found.append(share.tryout.candidate)
                     calls = [(each, node.signature or "") for each in found]
                     reached += [call for call in dict.fromkeys(calls) if call not in reached]

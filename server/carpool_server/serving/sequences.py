@@ -92,6 +92,8 @@ class _Line:
     live: LiveSequence | None = None
     version: ServedVersion | None = None
     route: Route | None = None
+    is_evidence: bool = False
+    """For a rollout: it was shared out, and has yet to fail, since one caller is one incident."""
 
 
 class Sequences:
@@ -201,6 +203,8 @@ class Sequences:
             work = Request(route.plan, request.buffers, request.deadline, header.priority)
             work.route, work.started, work.id = route, monotonic(), request.id
             work.on_done = partial(self._done, line, request)
+            if line.is_evidence and (share := self._gateway.registry.share_of(version)):
+                work.route = route._replace(share=share)
             if self._gateway.followers:
                 work.caller = the_caller(request.id)
             live.enqueue(work)
@@ -215,11 +219,14 @@ class Sequences:
         if isinstance(outcome, Started):
             live, outcome = outcome.sequence, outcome.first
             line.live, line.version, line.route = live, version, None
+            line.is_evidence = request.header.is_shared_out
             with self._lock:
                 self._fates.pop(line.key, None)
             live.on_end = partial(self._ended, line, live)
             if live.fate:
                 self._ended(line, live, live.fate)
+        elif isinstance(outcome, SessionError) and outcome.code is not Code.INVALID_ARGUMENT:
+            line.is_evidence = False
         request.unfollow()
         try:
             request.answer(outcome, version)

@@ -44,8 +44,7 @@ class ServedSignature:
     """That of the batch-safety check. `None` where merging was never in question."""
     effect_free: bool = False
     """Whether its graph shows that a run changes nothing."""
-    stopped_merging: bool = False
-    """Whether it merged requests until a check on real ones."""
+    has_sequences: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,12 +55,16 @@ class ServedVersion:
     settings: ModelSettings
     signatures: Mapping[str, ServedSignature]
     meters: VersionMeters = field(default_factory=VersionMeters)
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    """The latest on each signature. They outlast a sleep, even one reached as that begins."""
     rehearsal_error: SessionError | None = None
     """If it was run before it took traffic and never answered, the first error."""
     instances: int = 1
     """The most runs at once, over all devices."""
     isolated: bool = False
     """Whether it runs in worker processes."""
+    calls_models: bool = False
+    """Whether a run can call other models, as in Triton's Python backend."""
     restarts: Callable[[], int] = lambda: 0
     """How many of its worker processes have been replaced."""
     worker_pids: Callable[[], list[int]] = list
@@ -146,6 +149,11 @@ class ServedVersion:
         if self.live_sequences() or self.live_streams():
             return True
         return bool(self.longest_run_seconds() or self.queued_rows() or self.holds.any_out)
+
+    @property
+    def may_await_others(self) -> bool:
+        """Whether its work may be unable to end until another model has loaded."""
+        return self.holds.any_out or self.calls_models
 
     def hand_over_if_stuck(self) -> None:
         """Lets the requests that wait behind a long run go to the version that replaces it."""

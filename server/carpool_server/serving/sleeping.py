@@ -71,6 +71,7 @@ class SleepingVersion(ServedVersion):
             settings=awake.settings,
             signatures=signatures,
             meters=awake.meters,
+            verdicts=awake.verdicts,
             instances=awake.instances,
             isolated=awake.isolated,
             load_id=awake.load_id,

@@ -299,11 +299,12 @@ def test_rest_echoes_the_id_and_gives_its_timing(tmp_path, lane, path):
             reply = http.post(path, json=ROUTES[path], headers={"X-Request-Id": f"id-{turn}"})
             assert reply.headers.get_list("x-request-id") == [f"id-{turn}"]
             stages = dict(s.split(";dur=") for s in reply.headers["server-timing"].split(", "))
-            assert list(stages) == ["queue", "compute"]
-            assert float(stages["compute"]) > 0
+            assert list(stages) == ["queue", "compute", "total"]
+            assert float(stages["total"]) > float(stages["compute"]) > 0
         assert "x-request-id" not in http.post(path, json=ROUTES[path]).headers
         refused = http.post(path, content="{", headers={"X-Request-Id": "bad"})
         assert (refused.status_code, refused.headers["x-request-id"]) == (400, "bad")
+        assert refused.headers["server-timing"].startswith("total;dur=")
         assert http.post(path, json=ROUTES[path], headers={"X-Request-Id": b"\xff"}).is_success
 
 

@@ -5,14 +5,17 @@ import random
 import urllib.request
 from collections import Counter
 
+import httpx
 import numpy as np
 import pytest
 
 from carpool_batching import Code, Result, SessionError
 from carpool_client import CarpoolError
+from carpool_server.protocols.tf_serving import messages
 from carpool_server.serving.rollout import Dealer, Rollout
+from support import lasting, text, tf_serving
 from support.command_line import carpool
-from support.lifecycle import PATIENCE, driven, put
+from support.lifecycle import PATIENCE, driven, eventually, put
 from support.servers import http_get, metric
 
 SOURCE = """
@@ -139,13 +142,21 @@ def test_a_rest_reply_names_its_version_before_and_after_it_is_learned(tmp_path,
 
 def test_a_pipelines_request_and_a_job_each_stay_on_one_version(tmp_path):
     two_python(root := tmp_path / "models", "")
+    (root / "outer").mkdir()
+    (root / "outer" / "carpool.toml").write_text(TWO_NODES.replace('"m"', '"pipe"'))
     with driven(root) as running:
         answers = [running.client.run("pipe", {"x": [1.0]}) for _ in range(30)]
         assert {(out["a"].item(), out["y"].item()) for out in answers} == {(1, 1), (2, 2)}
         np.save(tmp_path / "in.npy", np.ones(40, np.float32))
         files = [tmp_path / "in.npy", "--output", tmp_path / "out.npz"]
-        carpool("run", "m", *files, "--server", running.server.grpc_address)
-        assert np.load(tmp_path / "out.npz")["y"].tolist() == [1] * 40
+        for model in ("m", "pipe", "outer"):
+            one_by_one = ["--num-parallel-calls", 1, "--server", running.server.grpc_address]
+            assert carpool("run", model, *files, *one_by_one).exit_code == 0
+            assert np.load(tmp_path / "out.npz")["y"].tolist() == [1] * 40
+        before = running.client.describe("pipe").revision
+        weigh(root, 1, 0, 'execution.isolation = "thread"')
+        running.poll()
+        assert running.client.describe("pipe").revision == before, "so a job would go on"
 
 
 @pytest.mark.parametrize("model", ["m", "pipe"])
@@ -206,3 +217,104 @@ def test_weights_that_make_no_sense_are_refused_and_the_old_ones_hold(tmp_path, 
         running.poll()
         assert cause in running.error("m")
         assert running.registry.entries["m"].shares == {1: 0.9, 2: 0.1}
+
+
+@pytest.mark.parametrize("transport", ["compiled", "python"])
+def test_every_rest_route_names_the_version_that_answered_or_failed(tmp_path, transport):
+    two_python(tmp_path, FAILS_ON_99, weights=(1, 1))
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [99.0]}
+    routes = {
+        "/v2/models/m/infer": {"inputs": [tensor]},
+        "/v2/models/m/generate": {"x": 99.0},
+        "/v2/models/m/generate_stream": {"x": 99.0},
+        "/v1/models/m:predict": {"instances": [99.0]},
+        "/models/m/invocations": {"inputs": {"x": [99.0]}},
+    }
+    with (
+        driven(tmp_path, transport=transport) as running,
+        httpx.Client(base_url=f"http://{running.server.http_address}") as http,
+    ):
+        for path, body in routes.items():
+            replies = [http.post(path, json=body) for _ in range(30)]
+            seen = {(r.headers["x-model-version"], r.is_success) for r in replies}
+            assert seen == {("1", True), ("2", False)}, path
+            for reply in replies:
+                assert ("compute;" in reply.headers["server-timing"]) == reply.is_success
+                assert "total;" in reply.headers["server-timing"]
+
+
+def test_a_text_route_is_shared_out_and_names_its_version(tmp_path):
+    text.repository(tmp_path / "m" / "1", toml="")
+    text.repository(tmp_path / "m" / "2", steps=("Pooling", "Dense"), toml="")
+    weigh(tmp_path, 1, 1, "text = {}")
+    with driven(tmp_path) as running:
+        replies = [text.post(running.server, "/v1/embeddings", input="a") for _ in range(10)]
+    seen = {(r.headers["x-model-version"], len(r.json["data"][0]["embedding"])) for r in replies}
+    assert seen == {("1", text.WIDTH), ("2", 4)}
+
+
+def test_a_sequence_keeps_its_version_and_its_later_steps_are_evidence(tmp_path):
+    canary = lasting.SUMMING.replace("scale=1", "scale=2").replace("self.broken:", "99 in x:")
+    for number, source in enumerate((lasting.SUMMING, canary), 1):
+        lasting.python_model(tmp_path / "m", source, version=number)
+    weigh(tmp_path, 60, 40, f'execution.isolation = "thread"\n{lasting.STATE}')
+
+    def sequence(*values, **options):
+        with running.client.sequence("m", **options) as call:
+            for value in values:
+                try:
+                    yield (out := call.run(lasting.x(value))).version, out["y"].item()
+                except CarpoolError as error:
+                    yield error.code.name
+
+    with driven(tmp_path) as running:
+        seen = {tuple(sequence(1, 1, 1)) for _ in range(20)}
+        assert seen == {((1, 1), (1, 2), (1, 3)), ((2, 2), (2, 4), (2, 6))}
+        while "INTERNAL" not in list(sequence(1, *[99] * 20)):
+            pass
+        for _ in range(10):
+            assert "INTERNAL" in list(sequence(1, 99, version="canary"))
+        assert not running.registry.entries["m"].withdrawn, "one caller is not enough"
+        assert 4 <= sum("INTERNAL" in list(sequence(1, 99)) for _ in range(100)) < 30
+        assert set(running.registry.entries["m"].withdrawn) == {2}
+
+
+def test_a_stream_keeps_its_version_and_failing_part_way_is_evidence(tmp_path):
+    canary = lasting.COUNTING.replace("first=0", "first=10").replace("fail=(-1,)", "fail=(2,)")
+    for number, source in enumerate((lasting.COUNTING, canary), 1):
+        lasting.python_model(tmp_path / "models" / "m", source, version=number)
+    more = f'execution.isolation = "thread"\nattrs.notes = "{tmp_path}"'
+    weigh(tmp_path / "models", 60, 40, more)
+
+    def stream(count):
+        try:
+            for out in running.client.stream("m", {"n": [count]}):
+                yield out.version, out["i"].item()
+        except CarpoolError as error:
+            yield error.code.name
+
+    with driven(tmp_path / "models") as running:
+        assert {tuple(stream(2)) for _ in range(20)} == {((1, 0), (1, 1)), ((2, 10), (2, 11))}
+        assert 5 <= sum("INTERNAL" in list(stream(3)) for _ in range(100)) < 30
+        assert set(running.registry.entries["m"].withdrawn) == {2}
+
+
+def test_multi_inference_is_shared_out_and_is_evidence(tmp_path):
+    source = next(tf_serving.example_model(tmp_path, "regressor").rglob("*.py")).read_text()
+    failing = f"{source}\nrun = Model.run\n" + (
+        "Model.run = lambda self, **x: run(self, **x) if len(*x.values()) < 3 else 1 / 0"
+    )
+    for number, each in enumerate((source, failing), 1):
+        lasting.python_model(tmp_path / "models" / "m", each, version=number)
+    weigh(tmp_path / "models", 60, 40, "batching.safety_check = false")
+    task = {"model_spec": {"name": "m"}, "method_name": "tensorflow/serving/regress"}
+
+    def version(*values):
+        asked = messages.MultiInferenceRequest(tasks=[task], input=tf_serving.examples(*values))
+        call = stub.MultiInference.future(asked)
+        return call.exception() or call.result().results[0].model_spec.version.value
+
+    with driven(tmp_path / "models") as running, tf_serving.stub_for(running.server) as stub:
+        eventually(lambda: version(1) == 2)
+        assert 5 <= sum(version(1, 2, 3) != 1 for _ in range(100)) < 30
+        assert set(running.registry.entries["m"].withdrawn) == {2}

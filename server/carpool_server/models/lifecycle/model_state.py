@@ -203,7 +203,7 @@ class ModelState:
             self._unopened = SleepingVersion(
                 name=self.name,
                 number=recipe.number,
-                backend="",
+                backend="text" if offer.looks_like_text else "",
                 settings=recipe.settings,
                 signatures={},
                 room=room,

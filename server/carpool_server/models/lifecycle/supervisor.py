@@ -61,7 +61,8 @@ class Supervisor:
         self._budget: Budget | None = None
         if limit := registry.memory_budget:
             self._budget = Budget(
-                limit, self._used, self._unload_one, lambda: bool(self._may_sleep()), self.stopping
+                *(limit, self._used, self._unload_one),
+                *(lambda: [copy for _, copy in self._may_sleep()], self.stopping),
             )
         self._lock = threading.Condition()  # Guards the rest.
         self._models: dict[str, ModelState] = {}
@@ -266,7 +267,8 @@ class Supervisor:
                 self._closing[id(version)] = version
                 self._unloads.submit(partial(self._unload, model, id(version)))
             for recipe in to_load:
-                self._loads.submit(partial(self._load, model, recipe))
+                is_on_demand = recipe.wakes or model.is_awaited
+                self._loads.submit(partial(self._load, model, recipe, is_on_demand))
             if fallbacks := model.fallbacks_to_fetch:
                 self._catalog.fetch(model.name, fallbacks)
             if model.offer is None and not model.is_closing:
@@ -274,8 +276,9 @@ class Supervisor:
                 self._registry.remove(model.name)
         return [m.name for m, entry in after.items() if _routes(entry) != _routes(before[m])]
 
-    def _load(self, model: ModelState, recipe: Recipe) -> None:
-        with self._budget.room_for(recipe) if self._budget and recipe.found.path else nullcontext():
+    def _load(self, model: ModelState, recipe: Recipe, is_on_demand: bool) -> None:
+        budget = self._budget if recipe.found.path else None
+        with budget.room_for(recipe, is_on_demand) if budget else nullcontext():
             self._load_now(model, recipe)
 
     def _load_now(self, model: ModelState, recipe: Recipe) -> None:

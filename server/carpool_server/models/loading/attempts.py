@@ -99,8 +99,8 @@ def _load(
     settings = recipe.settings.model_copy(update={"class_names": recipe.class_names})
     settings = hooks.version_settings(settings, found.folder)
     replaces = any(version.name == name for version in registry.served_versions())
-    if asleep := registry.entry(name).versions.get(number) if recipe.wakes else None:
-        replaces, settings = False, _with_findings(settings, asleep)
+    is_as_it_slept = recipe.wakes and look_again(found) == found
+    asleep = registry.entry(name).versions.get(number) if is_as_it_slept else None
     if found.path:
         served = load_version(
             name,
@@ -109,10 +109,10 @@ def _load(
             settings,
             scheduler,
             timeout_s,
-            replaces,
+            replaces and not asleep,
             found.owns_folder,
             cache_dir,
-            asleep.meters if asleep else None,
+            asleep,
             registry,
         )
     else:
@@ -125,14 +125,3 @@ def _load(
         served.close()
         raise
     return served
-
-
-def _with_findings(settings: ModelSettings, asleep: ServedVersion) -> ModelSettings:
-    """The check at load may pass again what a check on real requests has found unsafe to merge."""
-    signatures = asleep.signatures.values()
-    was_stopped = asleep.settings.batching.mode != settings.batching.mode  # At an earlier waking.
-    if not (was_stopped or any(each.stopped_merging for each in signatures)):
-        return settings
-    mode = "map" if all(each.mode == "map" for each in signatures) else "off"
-    batching = settings.batching.model_copy(update={"mode": mode})
-    return settings.model_copy(update={"batching": batching})

@@ -49,7 +49,7 @@ def by_instance(
         for queue, losses in zip(queues, copies.losses(), strict=True)
     ]
     session = sequences_on(homes, settings)
-    return ServedSignature(session, session.spec, "off", blueprint.note)
+    return ServedSignature(session, session.spec, "off", blueprint.note, has_sequences=True)
 
 
 def with_sequences(
@@ -63,7 +63,7 @@ def with_sequences(
     if signature.spec.stateful:
         home = home._replace(losses=copies.losses()[0])
     signature.session = session = sequences_on([home], settings)
-    signature.spec, signature.effect_free = session.spec, False
+    signature.spec, signature.effect_free, signature.has_sequences = session.spec, False, True
     return signature
 
 

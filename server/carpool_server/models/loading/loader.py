@@ -1,6 +1,7 @@
 """Makes a version that is ready for requests out of a model's files and its settings."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -34,14 +35,16 @@ def load_version(
     seek_an_answer: bool = False,
     owns_folder: bool = False,
     cache_dir: Path | None = None,
-    meters: VersionMeters | None = None,
+    asleep: ServedVersion | None = None,
     registry: Registry | None = None,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
-    A worker process that takes `timeout_s` to load is killed. A thread cannot be.
+    A worker process that takes `timeout_s` to load is killed. A thread cannot be. What was counted
+    and found of `asleep`, which had the same files and settings, carries over.
     """
-    backend, meters = backend_for(path, settings), meters or VersionMeters()
+    backend = backend_for(path, settings)
+    meters, known = (asleep.meters, asleep.verdicts) if asleep else (VersionMeters(), {})
     if backend.name == "tabular":
         settings = with_room_for_tables(settings)
     with ExitStack() as on_failure:
@@ -71,7 +74,7 @@ def load_version(
         try:
             pool = scheduler.pool(settings.execution.pool)
             copies, drafts = load(settings)
-            blueprints = rehearse(copies, drafts, settings, seek_an_answer) if drafts else {}
+            blueprints = rehearse(copies, drafts, settings, seek_an_answer, known) if drafts else {}
             meters.has_answered |= copies.answered
             rehearsal_error = copies.first_error
             unsteady = [x for b in blueprints.values() if b.verdict for x in b.verdict.unsteady]
@@ -87,13 +90,15 @@ def load_version(
             queueing = {"scheduler": scheduler, "pool": pool.name, "instances": instances}
             queueing["observer"] = meters
             signatures = {}
+            verdicts = {key: each.verdict for key, each in blueprints.items() if each.verdict}
             if copies.links:
                 signatures[DEFAULT_SIGNATURE] = listed_signature(copies, settings, meters)
             for key, blueprint in blueprints.items():
                 if blueprint.spec.streams or blueprint.spec.takes_sequence_id:
                     signatures[key] = by_instance(blueprint, copies, key, **queueing)
                 else:
-                    plain = _served(title, blueprint, copies.session(key), **queueing)
+                    keep = partial(verdicts.__setitem__, key)
+                    plain = _served(title, blueprint, copies.session(key), keep, **queueing)
                     signatures[key] = with_sequences(plain, settings, copies, len(blueprints) > 1)
         except (SessionError, SettingsError, ValueError) as error:
             raise LoadError(str(error)) from error
@@ -106,9 +111,11 @@ def load_version(
         settings=with_fitting_names(settings, [each.spec for each in signatures.values()], name),
         signatures=signatures,
         meters=meters,
+        verdicts=verdicts,
         rehearsal_error=rehearsal_error,
         instances=instances.limit,
         isolated=bool(workers),
+        calls_models=bool(copies.links),
         restarts=lambda: sum(worker.restarts for worker in workers),
         worker_pids=lambda: [pid for worker in workers if (pid := worker.pid)],
         trouble=copies.trouble,
@@ -125,13 +132,19 @@ def _as_stateful(draft: Blueprint, model: Session, output: str) -> Blueprint:
     return chosen.in_mode(chosen.mode, f"{chosen.note} {why}", chosen.verdict)
 
 
-def _served(title: str, blueprint: Blueprint, model: Session, **queueing: Any) -> ServedSignature:
+def _served(
+    title: str,
+    blueprint: Blueprint,
+    model: Session,
+    keep: Callable[[Verdict], object],
+    **queueing: Any,
+) -> ServedSignature:
     def revise(signature: ServedSignature, verdict: Verdict) -> None:
+        keep(verdict)
         revised = mode_for(blueprint, verdict)
         note = revised.note
         if signature.mode == "batch" and verdict.unsafe:
             note = f"A check on real requests stopped merging. {note}"
-            signature.stopped_merging = True
         logger.log(logging.WARNING if verdict.unsafe else logging.INFO, "%s: %s", title, note)
         signature.mode, signature.note, signature.verdict = revised.mode, note, verdict
 

@@ -13,9 +13,15 @@ _MERGE_ANYWAY = 'set mode = "batch" under [batching]'
 
 
 def choose_mode(
-    blueprint: Blueprint, session: Session, samples: Sequence[Tensors] | None
+    blueprint: Blueprint,
+    session: Session,
+    samples: Sequence[Tensors] | None,
+    known: Verdict | None = None,
 ) -> Blueprint:
-    """Runs the batch-safety check where it applies: on `samples`, or else on made-up inputs."""
+    """Runs the batch-safety check where it applies: on `samples`, or else on made-up inputs.
+
+    A `known` verdict stands, since the check might pass again what real requests proved unsafe.
+    """
     asked, spec = blueprint.settings.batching.mode, blueprint.spec_of_rows
     if spec.streams:
         return blueprint.in_mode("off", "It streams its replies, and requests take turns.")
@@ -34,6 +40,8 @@ def choose_mode(
         )
     if not blueprint.settings.batching.safety_check:
         return mode_for(blueprint, Verdict(Finding.UNVERIFIED, "safety_check is off"))
+    if known and (known.unsafe or not blueprint.paddings()):  # It does not say which padding.
+        return mode_for(blueprint, known)
     for padded in blueprint.paddings():
         if (verdict := _checked(padded, session, samples)).finding is Finding.SAFE:
             return mode_for(padded, verdict)

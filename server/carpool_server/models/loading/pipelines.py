@@ -207,10 +207,10 @@ def _node(registry: Registry, model: str, node: NodeSettings) -> Node:
     )
 
 
-def _hold(registry: Registry, model: str, node: NodeSettings) -> _Held:
+def _hold(registry: Registry, model: str, node: NodeSettings, repeatable: bool) -> _Held:
     closing = None
     while True:
-        share = registry.pick(model, node.version, node.label or "")
+        share = None if repeatable else registry.pick(model, node.version, node.label or "")
         version = share.served if share else _resolve(registry, model, node)
         if version.holds.take():
             return _Held(version, share)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from carpool_batching import SessionError, made_up_feeds
+from carpool_batching import SessionError, Verdict, made_up_feeds
 from carpool_batching.core.errors import raised_type
 from carpool_batching.scheduling.trial import run_together
 from carpool_server.backends import LoadError
@@ -19,7 +19,11 @@ _FAULTS_OF_CODE = ("NameError", "ImportError", "ModuleNotFoundError", "SyntaxErr
 
 
 def rehearse(
-    copies: Copies, drafts: Mapping[str, Blueprint], settings: ModelSettings, seek_an_answer: bool
+    copies: Copies,
+    drafts: Mapping[str, Blueprint],
+    settings: ModelSettings,
+    seek_an_answer: bool,
+    known: Mapping[str, Verdict],
 ) -> dict[str, Blueprint]:
     """Chooses each signature's mode, and warms it up. Raises `LoadError`.
 
@@ -38,7 +42,7 @@ def rehearse(
     for key, draft in drafts.items():
         sessions = copies.trial_sessions(key, run_seconds if warmup.samples else made_up_seconds)
         samples = [sample.feeds for sample in from_files[key]] if warmup.samples else None
-        blueprints[key] = choose_mode(draft, sessions[0], samples)
+        blueprints[key] = choose_mode(draft, sessions[0], samples, known.get(key))
     to_warm = blueprints if warmup.enabled else {}
     for key, blueprint in to_warm.items():
         if warmup.samples or warmup.requests or copies.spoiled:

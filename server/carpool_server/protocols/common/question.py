@@ -14,8 +14,8 @@ from carpool_batching import CancellationToken, Result, RunMetadata, SessionErro
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, rows_of, with_rows
 from carpool_batching.core.task import Outcome
 from carpool_protos.wire import field_start
+from carpool_server.protocols.common.reply_headers import noted
 from carpool_server.protocols.common.templates import Decoded
-from carpool_server.protocols.common.timing import server_timing
 from carpool_server.serving.bundles import submit_bundle
 from carpool_server.serving.gateway import Gateway, Header, OnDone
 from carpool_server.serving.served import ServedVersion
@@ -23,9 +23,6 @@ from carpool_server.transports.calls import BundleHandler, Call, Callers, Header
 from carpool_server.transports.errors import as_status, for_the_caller
 
 _LENGTH_DELIMITED = 2
-
-VERSION_HEADER = "x-model-version"
-"""Says, on every REST reply to an inference, which version answered."""
 
 
 class Question(ABC):
@@ -52,7 +49,8 @@ class Question(ABC):
         """For one caller."""
 
     @abstractmethod
-    def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None: ...
+    def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
+        """`more` is for an HTTP reply."""
 
     def late(self) -> tuple[float, int, bytes] | None:
         """For HTTP, if a request has only so long: the seconds, and its status and JSON after."""
@@ -73,17 +71,16 @@ class Question(ABC):
     def _answer_all(
         self, callers: Callers, outcome: Outcome, version: ServedVersion | None, seconds: float
     ) -> None:
+        more = noted(outcome, version).after(seconds) if self.http else ()
         if version is None or not isinstance(outcome, Result):
             assert isinstance(outcome, SessionError)
-            self.fail(callers, outcome, version is not None)
+            self.fail(callers, outcome, version is not None, more)
             return
         count, layout = len(callers), outcome.layout
         if count > 1 and layout:
             layout = _layout_of_one(layout, count)
             outcome = Result(layout, outcome.buffers, outcome.names, outcome.metadata)
-        if http := self.http:
-            answered_by = VERSION_HEADER, str(version.number)
-            http = http[0], [*http[1], server_timing(outcome.metadata), answered_by]
+        http = self.http and (self.http[0], [*self.http[1], *more])
         try:
             parts = self.shared_reply(outcome, version)
             if parts is not None:
@@ -91,7 +88,7 @@ class Question(ABC):
                 self.succeeded(seconds, outcome.metadata, count)
                 return
         except Exception as error:
-            self.fail(callers, for_the_caller(error), True)
+            self.fail(callers, for_the_caller(error), True, more)
             return
         for index, request_id in enumerate(callers.ids()):
             caller = callers.cut(1)
@@ -100,7 +97,7 @@ class Question(ABC):
             try:
                 caller.reply([self.reply(own, version, request_id)], http)
             except Exception as error:
-                self.fail(caller, for_the_caller(error), True)
+                self.fail(caller, for_the_caller(error), True, more)
             else:
                 self.succeeded(seconds, outcome.metadata, 1)
 
@@ -148,7 +145,7 @@ class GrpcQuestion(Question):
             pieces += (field_start(self.id_field, len(request_id)), request_id)
         return b"".join(pieces)  # type: ignore[arg-type]
 
-    def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
+    def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         callers.fail(*as_status(self.told(error, has_started)))
 
     def answer(

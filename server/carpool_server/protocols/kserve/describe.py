@@ -8,12 +8,12 @@ from importlib.metadata import version as version_of
 from typing import Any
 
 from carpool_batching import TensorSpec
-from carpool_batching.wrappers.sequences import SequenceSession
 from carpool_server.protocols.kserve.inference import Target
 from carpool_server.protocols.kserve.tensors import datatype_of
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ModelSettings, OutputSettings
+from carpool_server.settings.sequence import SequenceSettings
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository"),
@@ -77,8 +77,8 @@ def model_config(registry: Registry, to: Target, signature: str = "") -> dict[st
         "instance_group": _instance_groups(version),
         "model_transaction_policy": {"decoupled": served.spec.streams},
     }
-    if isinstance(served.session, SequenceSession):
-        idle = round(served.session.options.idle_timeout_s * 1e6)
+    if served.has_sequences:
+        idle = round((settings.sequence or SequenceSettings()).idle_timeout_s * 1e6)
         config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
     elif served.mode == "batch":
         config["dynamic_batching"] = {

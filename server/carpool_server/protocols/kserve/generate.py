@@ -16,6 +16,7 @@ from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange
 from carpool_server.protocols.common.json_body import dumps, off_loop, parse_object, read_body
 from carpool_server.protocols.common.question import named_outputs
+from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.kserve.inference import Inference, Target, interpret, target
 from carpool_server.protocols.kserve.json_codec import member, parameters_of
 from carpool_server.serving.answers import answers
@@ -76,6 +77,7 @@ class GenerateService:
             *(gateway, self._sequences, inference.header._replace(streamed=True), buffers),
             *(inference.deadline(math.inf), request_id or header_id),
             lambda name: request.headers.get(name, ""),
+            noting(request),
         )
         async with aclosing(results):
             async for result, version in results:

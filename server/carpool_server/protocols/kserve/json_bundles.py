@@ -25,7 +25,7 @@ from carpool_server.protocols.kserve.outputs import reply_layout
 from carpool_server.protocols.kserve.tensors import datatype_of
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.served import ServedVersion
-from carpool_server.transports.calls import Callers, ReplyPart
+from carpool_server.transports.calls import Callers, Headers, ReplyPart
 
 _ID = (b'"id":"', b'",')
 
@@ -54,9 +54,9 @@ class JsonQuestion(Question):
         request = self._request._replace(id=request_id.decode())
         return b"".join(json_codec.encode(request, result, version))
 
-    def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
+    def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         body = dumps({"error": bounded_text(error.message)})
-        callers.reply([body], (STATUSES[error.code].http, [JSON]))
+        callers.reply([body], (STATUSES[error.code].http, [JSON, *more]))
 
 
 def meaning_of(to: Target, limit: int, body: bytes) -> Meaning:

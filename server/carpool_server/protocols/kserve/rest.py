@@ -20,8 +20,7 @@ from carpool_server.protocols.common.json_body import (
     read_body,
 )
 from carpool_server.protocols.common.json_templates import Teaching
-from carpool_server.protocols.common.question import VERSION_HEADER
-from carpool_server.protocols.common.timing import server_timing
+from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.common.uploads import upload_spec
 from carpool_server.protocols.kserve import describe, json_codec
 from carpool_server.protocols.kserve.errors import STATUSES, unsupported
@@ -91,14 +90,12 @@ class RestService:
         header, deadline = decoded.inference.header, decoded.inference.deadline(math.inf)
         request_id = decoded.id or request_id
         run = partial(self._step, request) if header.step else self._gateway.run
-        result, version = await run(header, decoded.buffers, deadline, request_id)
+        result, version = await run(header, decoded.buffers, deadline, request_id, noting(request))
         size = sum(map(len, result.buffers))
         pieces = await off_loop(size, json_codec.encode, decoded, result, version)
         body = await off_loop(size, b"".join, pieces)
         response = web.Response(body=body, zlib_executor_size=16 * _COMPRESS_FROM_BYTES)
         response.content_type = "application/json"
-        response.headers.add(*server_timing(result.metadata))
-        response.headers[VERSION_HEADER] = str(version.number)
         if len(pieces) > 1:
             response.content_type = "application/octet-stream"
             response.headers[JSON_LENGTH_HEADER] = str(len(pieces[0]))
@@ -107,10 +104,11 @@ class RestService:
         return response
 
     async def _step(self, request: web.Request, *asked: Any) -> tuple[Result, ServedVersion]:
-        header, buffers, deadline, request_id = asked
+        header, buffers, deadline, request_id, note = asked
         results = answers(
             *(self._gateway, self._sequences, header, buffers, deadline, request_id),
             lambda name: request.headers.get(name, ""),
+            note,
         )
         async with aclosing(results):
             return await anext(results)

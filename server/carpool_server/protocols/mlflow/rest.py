@@ -11,8 +11,7 @@ from carpool_server.common.text import bounded_text
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.limits import check_decoded_size
-from carpool_server.protocols.common.question import VERSION_HEADER
-from carpool_server.protocols.common.timing import server_timing
+from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.mlflow import codec
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.health import Health
@@ -67,13 +66,12 @@ async def _invoke(gateway: Gateway, request: web.Request) -> web.Response:
         decode = partial(_decode, version, request.headers.get(hdrs.CONTENT_TYPE, ""))
         header, buffers = await off_loop(len(body), decode, body, request.client_max_size)
     del body
-    result, version = await gateway.run(header, buffers, request_id=request_id)
+    result, version = await gateway.run(
+        header, buffers, request_id=request_id, note=noting(request)
+    )
     size, spec = sum(map(len, result.buffers)), version.signature().spec
     text = await off_loop(size, lambda: dumps(codec.predictions(result, spec)))
-    response = web.Response(body=text, content_type="application/json")
-    response.headers.add(*server_timing(result.metadata))
-    response.headers[VERSION_HEADER] = str(version.number)
-    return response
+    return web.Response(body=text, content_type="application/json")
 
 
 def _decode(

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 from carpool_batching import SessionSpec, TensorSpec, made_up_feeds
-from carpool_batching.wrappers.sequences import SequenceSession
 from carpool_protos.tensors import DTYPE_NUMBERS, to_tensor
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_server.protocols.common import wire
@@ -45,7 +44,7 @@ def describe_model(registry: Registry, max_request_bytes: int, payload: bytes) -
             stateful=registry.is_stateful(version, name),
             loose_shapes=not signature.spec.strict_shapes,
             streams=signature.spec.streams,
-            sequences=isinstance(signature.session, SequenceSession),
+            sequences=signature.has_sequences,
             is_table=signature.spec.is_table,
             examples=_examples(signature.spec),
         )

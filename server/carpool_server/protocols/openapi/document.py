@@ -65,7 +65,9 @@ _FILE = {"type": "string", "format": "binary"}
 
 def document(registry: Registry, served: Endpoints, has_tokens: bool) -> Json:
     paths: dict[str, Json] = {}
-    for name in sorted(registry.entries):
+    for name, entry in sorted(registry.entries.items()):
+        if entry.unopened:
+            paths |= _of_unopened(name)
         with suppress(SessionError):  # It is not loaded, or has no default signature.
             paths |= _of_model(registry.resolve(name, None, ""))
     routes = [(r.method, r.path) for r in served.http if r.method != "*" and ":" not in r.path]
@@ -97,6 +99,13 @@ def _general(method: str, path: str) -> Json:
         **({"requestBody": body} if method == "POST" else {}),
         "responses": {"200": {"description": "OK"}, "default": _FAILURE},
     }
+
+
+def _of_unopened(name: str) -> dict[str, Json]:
+    path = f"/v1/models/{name}:predict"
+    why = f"Its tensors are not known until its first request, or GET /v2/models/{name}, loads it."
+    own = {"tags": [name], "summary": f"Run {name}", "description": why}
+    return {path: {"post": _general("POST", path) | own}}
 
 
 def _of_model(version: ServedVersion) -> dict[str, Json]:

@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 from carpool_batching import Code, InvalidInput
 from carpool_server.backends.text.spec import TextSpec
 from carpool_server.common.names import listed
-from carpool_server.serving.registry import NotLoaded, Registry, UnknownModel
+from carpool_server.serving.registry import NotLoaded, Registry, UnknownModel, Unopened
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.sleeping import SleepingVersion
 
 TASKS = ("embed", "rerank", "classify")
 
@@ -31,6 +32,11 @@ class Catalog:
         entries = sorted(self._registry.entries.items())
         defaults = (e.versions.get(e.default) for _, e in entries if e.default is not None)
         return [model for version in defaults if version and (model := TextModel.of(version))]
+
+    def unopened(self) -> list[SleepingVersion]:
+        """Those that load on demand and never have, so that their tasks are not known."""
+        stand_ins = (entry.unopened for _, entry in sorted(self._registry.entries.items()))
+        return [each for each in stand_ins if each and each.backend == "text"]
 
     def find(self, name: str, tasks: Sequence[str] = TASKS) -> TextModel:
         """Without a name, the only model that does one of `tasks`."""
@@ -68,6 +74,8 @@ class Catalog:
                 f"any of {listed(model.version.name for model in fitting)} could answer; name one "
                 "as 'model' in the body, or with ?model=NAME"
             )
+        if unopened := self.unopened():  # It may fit too.
+            raise Unopened(unopened[0])
         if not fitting:
             if len(self._registry.entries) == 1:
                 return self.find(next(iter(self._registry.entries)), tasks)  # It will say why.

@@ -15,8 +15,7 @@ from carpool_batching.wrappers.measuring import MeasuredResult
 from carpool_server.backends.text.parameters import CUT_LEFT, RAW
 from carpool_server.protocols.common.json_body import dumps, off_loop, parse_object, read_body
 from carpool_server.protocols.common.limits import check_decoded_size
-from carpool_server.protocols.common.question import VERSION_HEADER
-from carpool_server.protocols.common.timing import server_timing
+from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.text import fields
 from carpool_server.protocols.text.catalog import TASKS, Catalog, TextModel
 from carpool_server.protocols.text.errors import BadField
@@ -82,13 +81,20 @@ class Exchange:
             self._size = len(body)
             self.body = await off_loop(len(body), parse_object, body)
             del body
-        try:
-            reply = await codec(self)
-        except Unopened as error:  # A codec finds its model before it does anything else.
-            await error.version.room.until_open()
-            reply = await codec(self)
-        text = await self.off_loop(dumps, reply)
+        text = await self.off_loop(dumps, await self._once_open(codec))
         return web.Response(body=text, content_type="application/json", headers=self._headers)
+
+    async def _once_open(self, codec: Codec) -> Any:
+        """A codec finds its model before it does anything else."""
+        awaited = None
+        while True:
+            try:
+                return await codec(self)
+            except Unopened as error:
+                if error.version is awaited:  # The server is stopping.
+                    raise
+                awaited = error.version
+            await awaited.room.until_open()
 
     def count_if_refused(self, error: SessionError) -> None:
         if not self._was_submitted:
@@ -147,7 +153,9 @@ class Exchange:
         )
         self._was_submitted = True
         buffers = [feeds[tensor.name] for tensor in layout]
-        result, version = await self._routes.gateway.run(header, buffers, request_id=self._id)
+        result, version = await self._routes.gateway.run(
+            header, buffers, request_id=self._id, note=noting(self._request)
+        )
         self._size += sum(map(len, result.buffers)) + _BYTES_PER_ROW * rows
         assert isinstance(result, MeasuredResult)
         return self._answer(result, TextModel.of(version) or model, result.lengths)
@@ -155,8 +163,7 @@ class Exchange:
     def _answer(self, result: Result, model: TextModel, lengths: Sequence[RowLength]) -> Answer:
         tokens = sum([length.elements for length in lengths])
         truncated = [place for place, length in enumerate(lengths) if length.was_cut]
-        self._headers = {"x-compute-tokens": str(tokens), VERSION_HEADER: str(model.version.number)}
-        self._headers.update([server_timing(result.metadata)])
+        self._headers = {"x-compute-tokens": str(tokens)}
         if truncated:
             self._headers["x-truncated-inputs"] = str(len(truncated))
         return Answer(result, model, tokens, truncated)

@@ -13,7 +13,7 @@ from carpool_server.protocols.tf_serving.errors import in_tf_terms
 from carpool_server.protocols.tf_serving.examples import Method
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.served import ServedVersion
-from carpool_server.transports.calls import Callers
+from carpool_server.transports.calls import Callers, Headers
 from carpool_server.transports.errors import as_status, for_the_caller
 
 ANY_METHOD = (PREDICT_METHOD, CLASSIFY_METHOD, REGRESS_METHOD)
@@ -92,7 +92,7 @@ class TfQuestion(GrpcQuestion):
     def told(self, error: SessionError, has_started: bool) -> SessionError:
         return self.front.failed(self.header, error)
 
-    def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
+    def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         if count := len(callers):
             callers.fail(*as_status(self.front.failed(self.header, error, count=count)))
 

@@ -130,7 +130,7 @@ class _Inference:
                 arrival.header = header = header._replace(signature=signature)
                 fetches = self._front.fetches(version, signature, method)
                 pinned = header._replace(version=version.number, label="", fetches=fetches)
-                headers.append(pinned._replace(layout=examples.layout))
+                headers.append(pinned._replace(layout=examples.layout, picked=header.is_shared_out))
         return headers
 
     def _answer_tasks(

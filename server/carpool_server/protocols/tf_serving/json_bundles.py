@@ -39,10 +39,11 @@ class PredictJsonQuestion(Question):
     def reply(self, result: Result, version: ServedVersion, request_id: bytes) -> bytes:
         return dumps(self._reply(result))
 
-    def fail(self, callers: Callers, error: SessionError, has_started: bool) -> None:
+    def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         if count := len(callers):
             told = self._front.failed(self.header, error, count=count)
-            callers.reply([dumps({"error": told.message})], (http_status(told), self._headers))
+            headers = [*self._headers, *more]
+            callers.reply([dumps({"error": told.message})], (http_status(told), headers))
 
     def succeeded(self, seconds: float, run: RunMetadata, count: int) -> None:
         self._front.succeeded(self.header, seconds, run, count)

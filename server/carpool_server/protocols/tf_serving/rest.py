@@ -16,8 +16,7 @@ from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.json_body import dumps, json_response, off_loop, read_body
 from carpool_server.protocols.common.json_templates import Meaning, Teaching
 from carpool_server.protocols.common.limits import check_decoded_size
-from carpool_server.protocols.common.question import VERSION_HEADER
-from carpool_server.protocols.common.timing import server_timing
+from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.common.uploads import upload_feeds, upload_spec
 from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
@@ -116,16 +115,14 @@ class _Rest:
         del body  # It is many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
-            result, version = await self._front.gateway.run(header, buffers, deadline, request_id)
+            run = self._front.gateway.run
+            result, _ = await run(header, buffers, deadline, request_id, noting(request))
             size = sum(map(len, result.buffers))
             text = await off_loop(size, lambda: dumps(reply(result)))
         except SessionError as error:
             raise self._front.failed(header, error) from None
         self._front.succeeded(header, monotonic() - started, result.metadata)
-        response = web.Response(body=text, content_type="application/json")
-        response.headers.add(*server_timing(result.metadata))
-        response.headers[VERSION_HEADER] = str(version.number)
-        return response
+        return web.Response(body=text, content_type="application/json")
 
     def _read(self, arrival: Arrival, content_type: str, body: bytes) -> _Inference:
         header = arrival.header

@@ -21,7 +21,6 @@ from carpool_batching.core.dtypes import as_strings
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.replies import Opening, Replies
 from carpool_batching.core.task import Outcome
-from carpool_batching.wrappers.sequences import SequenceSession
 from carpool_server.backends.python.triton import messages
 from carpool_server.serving.registry import Registry, Unopened
 from carpool_server.serving.served import ServedVersion
@@ -102,7 +101,8 @@ class Calls:
                 return
             if (version := registry.resolve(call.model, number)) is closed:
                 raise SessionClosed(f"model {call.model!r} is being unloaded")
-            if isinstance(session := version.signature().session, SequenceSession):
+            session = version.signature().session
+            if version.signature().has_sequences:
                 message = f"model {call.model!r} has sequences, which a model's call cannot join"
                 raise SessionError(Code.UNIMPLEMENTED, message)
             if tryout := registry.tryout(version, number, ""):

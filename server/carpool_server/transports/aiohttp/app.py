@@ -16,6 +16,7 @@ from carpool_server.transports.aiohttp.bodies import BODIES, Bodies
 from carpool_server.transports.aiohttp.drain import Drain
 from carpool_server.transports.aiohttp.guard import demand_certificate, demand_token
 from carpool_server.transports.aiohttp.listener import Listener
+from carpool_server.transports.aiohttp.timing import add_timing, start_timing
 from carpool_server.transports.calls import Endpoints, Hooks, Teach
 
 logger = logging.getLogger(__name__)
@@ -48,10 +49,12 @@ class HttpApp:
         self._drain = Drain()
         application.on_response_prepare.append(self._drain.on_response_prepare)
         application.on_response_prepare.append(_echo_request_id)
+        application.on_response_prepare.append(add_timing)
         if settings.tls.client_ca:
             application.middlewares.append(demand_certificate(endpoints.probes, certified_by))
         if hooks.guard:
             application.middlewares.append(demand_token(hooks, endpoints))
+        application.middlewares.append(start_timing)  # Last, so that no check of a token is timed.
         self._runner = web.AppRunner(
             application,
             access_log=None,

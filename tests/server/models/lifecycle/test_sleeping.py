@@ -7,20 +7,27 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
 
 import grpc
 import numpy as np
+import psutil
 import pytest
+from onnx.helper import make_node
 
-from carpool_client import CarpoolError
+from carpool_client import CarpoolError, DeadlineExceeded
 from carpool_protos.tensors import to_tensor
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.v1.inference_pb2_grpc import InferenceStub
-from carpool_server.models.lifecycle import supervisor
+from carpool_server.models.lifecycle import budget, supervisor
 from carpool_server.protocols.tf_serving import messages
 from carpool_server.serving.sleeping import SleepingVersion
+from support import lasting, tabular, text
+from support.black_box import have_ended
 from support.command_line import carpool, python_model
 from support.lifecycle import PATIENCE, driven, eventually, put
+from support.models import save_graph, tensor
 from support.servers import http_get, metric
 
 ON_DEMAND = '[versions]\nload = "on_demand"\nidle_unload_s = 1000\n'
@@ -114,10 +121,10 @@ def test_requests_share_one_load_and_wait_for_it_within_their_deadlines(tmp_path
 
 def test_the_server_itself_ends_a_wait_at_its_deadline(tmp_path):
     on_demand(tmp_path)
-    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 16], "data": [1.0] * 16}
+    x = {"name": "x", "datatype": "FP32", "shape": [1, 16], "data": [1.0] * 16}
     with driven(tmp_path, hold=["m/1"]) as running:
         with pytest.raises(OSError, match="HTTP Error"):
-            post(running, "/v2/models/m/infer", {"inputs": [tensor], "parameters": {"timeout": 9}})
+            post(running, "/v2/models/m/infer", {"inputs": [x], "parameters": {"timeout": 9}})
         eventually(lambda: metric(running.server, "carpool_requests_total") == 1)
 
 
@@ -270,3 +277,158 @@ def test_the_budget_spares_work_in_flight_and_models_loaded_at_start(
 def test_inspect_loads_what_would_wait_for_a_request(tmp_path):
     on_demand(tmp_path)
     assert "m version 1" in carpool("inspect", tmp_path).stdout
+
+
+@pytest.mark.parametrize("at_first", ["batch", "off"])
+def test_what_real_requests_proved_unsafe_is_never_merged_after_a_sleep(tmp_path, at_first):
+    """A row of -4242 adds 1 to all in its run. With `off`, every made-up input is refused."""
+    first = 50_000 if at_first == "off" else 0
+    nodes = [
+        make_node("Equal", ["x", "magic"], ["is_magic"]),
+        make_node("Cast", ["is_magic"], ["flags"], to=7),
+        make_node("ReduceMax", ["flags"], ["any"]),
+        make_node("Sub", ["x", "first"], ["i"]),
+        make_node("Gather", ["table", "i"], ["own"]) if first else make_node("Abs", ["i"], ["own"]),
+        make_node("Add", ["own", "any"], ["y"]),
+    ]
+    sides = [[tensor(name, "int64", (None,))] for name in "xy"]
+    weights = {"magic": first + 4242, "first": first, "table": np.arange(5000)}
+    save_graph(tmp_path / "m/1/model.onnx", nodes, *sides, weights)
+    batching = "batching = { max_batch_size = 8, batch_timeout_ms = 500 }\n"
+    (tmp_path / "m/carpool.toml").write_text(batching + ON_DEMAND)
+
+    def answers(*values):
+        requests = [{"x": [first + value]} for value in values]
+        return [out["y"].item() for out in running.client.map("m", requests, num_parallel_calls=8)]
+
+    def signature():
+        return running.registry.resolve("m").signature()
+
+    with driven(tmp_path) as running:
+        running.client.describe("m")
+        assert signature().mode == at_first
+        eventually(lambda: answers(4242, *range(7)) and signature().verdict.unsafe)
+        reason = signature().verdict.reason
+        for _ in range(2):
+            sleep(running)
+            assert answers(*range(64)) == list(range(64))
+            assert answers(4242, *range(7)) == [4243, *range(7)]
+            assert (signature().mode, signature().verdict.unsafe) == ("off", True)
+            assert reason in signature().note
+
+
+def test_a_waking_model_is_checked_again_only_if_its_files_changed(tmp_path):
+    python_model(tmp_path / "m", "return {'y': x}", toml=ON_DEMAND)
+    file, runs = tmp_path / "m" / "model.py", tmp_path / "runs"
+    file.write_text(file.read_text().replace("x = feeds", "x = LOG() or feeds", 1))
+    log = f"\ndef LOG():\n    with open({str(runs)!r}, 'a') as file: file.write('.')\n"
+    file.write_text(file.read_text() + log)
+
+    def runs_to_answer():
+        runs.write_text("")
+        running.client.run("m", {"x": [[1, 2]]})
+        sleep(running)
+        return len(runs.read_text())
+
+    with driven(tmp_path / "m") as running:
+        assert runs_to_answer() > 10
+        assert runs_to_answer() == 2, "the warm-up and the request"
+        assert running.registry.resolve("m").signature().mode == "batch"
+        file.write_text(file.read_text().replace("{'y': x}", "{'y': x - x.mean(0)}"))
+        assert runs_to_answer() > 2
+        assert running.registry.resolve("m").signature().mode == "off"
+
+
+def test_a_tabular_models_worker_ends_as_it_sleeps(tmp_path):
+    tabular.saved(tabular.churn(), tmp_path / "m" / "model.joblib")
+    (tmp_path / "m" / "carpool.toml").write_text(ON_DEMAND)
+    frame = tabular.customers(5)[0]
+    with driven(tmp_path) as running:
+        assert (
+            "/v1/models/m:predict" in json.loads(http_get(running.server, "/openapi.json"))["paths"]
+        )
+        assert running.gates.loads == []
+        for _ in range(2):
+            reply = post(running, "/invocations", {"dataframe_records": tabular.records(frame)})
+            assert reply["predictions"] == tabular.churn().predict(frame).tolist()
+            (worker,) = map(psutil.Process, running.registry.resolve("m").worker_pids())
+            sleep(running)
+            eventually(lambda: have_ended([worker]))  # noqa: B023
+
+
+def test_text_models_are_listed_and_chosen_alike_whether_loaded_or_not(tmp_path):
+    for name, labels in (("a", ()), ("b", ()), ("mood", ("sad", "glad"))):
+        text.repository(tmp_path / name, labels, toml=ON_DEMAND + "[text]\n" * (name != "b"))
+    on_demand(tmp_path)
+    with driven(tmp_path) as running:
+        ask = partial(text.post, running.server)
+        assert [model["id"] for model in ask("/v1/models").json["data"]] == ["a", "b", "mood"]
+        assert ask("/v1/models/b").json["object"] == "model"
+        assert running.gates.loads == []
+        for _ in range(2):
+            (row,) = ask("/v1/embeddings", model="a", input="the cat").json["data"]
+            assert row["embedding"] == pytest.approx(text.embedding("the cat"), abs=1e-5)
+            assert "'a', 'b'" in ask("/embed", inputs="the cat").json["error"].replace(" and", ",")
+            assert ask("/predict", inputs="the cat").status == 200
+            sleep(running)
+        assert "m/1" not in running.gates.loads
+
+
+def test_a_live_sequence_or_stream_keeps_its_model_awake(tmp_path):
+    root, inline = tmp_path / "models", 'execution.isolation = "thread"\n'
+    lasting.python_model(root / "m", lasting.SUMMING, inline + ON_DEMAND + lasting.STATE)
+    notes = f'attrs.notes = "{tmp_path}"\n'
+    lasting.python_model(root / "count", lasting.COUNTING, inline + notes + ON_DEMAND)
+    with driven(root) as running:
+        for loads in (2, 4):
+            stream = running.client.stream("count", {"n": [10**6], "size": [2**16]})
+            with running.client.sequence("m") as call, closing(stream):
+                for step in (1, 2, 3):
+                    assert call.run(lasting.x(1))["y"].item() == step
+                    assert next(stream)["i"].item() == step - 1
+                    running.manager.unload_idle_versions(math.inf)
+                    assert running.states("m") == running.states("count") == {1: "READY"}
+            awake = [running.client.describe(name) for name in ("m", "count")]
+            config = http_get(running.server, "/v2/models/m/config")
+            sleep(running)
+            assert http_get(running.server, "/v2/models/m/config") == config
+            assert [running.client.describe(name) for name in ("m", "count")] == awake
+            assert len(running.gates.loads) == loads
+
+
+def test_first_requests_wait_while_the_budget_is_full_of_busy_models(
+    tmp_path, budgeted, monkeypatch
+):
+    monkeypatch.setattr(budget, "PATIENCE_SECONDS", 0.05)
+    for name in "abc":
+        lasting.summing_onnx(tmp_path / name / "model.onnx")
+        (tmp_path / name / "carpool.toml").write_text(ON_DEMAND + lasting.STATE)
+    for scale, name in enumerate("defg"):
+        on_demand(tmp_path, name, scale)
+    with driven(tmp_path, **budgeted) as running, ThreadPoolExecutor() as pool, ExitStack() as live:
+        peaks, served = [], running.registry.served_versions
+        running.registry.on_change(lambda: peaks.append(supervisor.footprint(served())))
+        for name in "abc":
+            live.enter_context(running.client.sequence(name)).run(lasting.x(1))
+        answers = pool.map(running.answer, "defg")
+        with pytest.raises(DeadlineExceeded):
+            running.client.run("d", {"x": np.ones((1, 16), "f")}, timeout=0.5)
+        assert max(peaks) == 3 * MODEL_BYTES
+        put(tmp_path, "published/1", 7)
+        running.manager.poll()
+        eventually(lambda: running.states("published") == {1: "READY"})
+        live.close()
+        assert list(answers) == [0, 1, 2, 3]
+        assert max(peaks) == 4 * MODEL_BYTES
+
+
+def test_a_pipeline_that_needs_more_than_the_budget_is_answered(tmp_path, budgeted, monkeypatch):
+    monkeypatch.setattr(budget, "PATIENCE_SECONDS", 0.05)
+    for name in "abcm":
+        on_demand(tmp_path, name)
+    chain = 'nodes.a.inputs.x = "x"\nnodes.b.inputs.x = "a.y"\nnodes.c.inputs.x = "b.y"\n'
+    (tmp_path / "pipe").mkdir()
+    (tmp_path / "pipe/carpool.toml").write_text(PIPELINE.replace('x = "x"', 'x = "c.y"') + chain)
+    with driven(tmp_path, **budgeted) as running:
+        sleep(running)
+        assert running.answer("pipe") == 7
