@@ -15,5 +15,6 @@ NAMES = (
     "files",
     "text",
     "tokens",
+    "trace_parent",
     "tables",
 )

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
 
+from carpool_batching.core.errors import Code, SessionError
 from carpool_batching.core.result import Result, RunMetadata
 from carpool_batching.core.task import Outcome, Task
 
@@ -25,6 +26,31 @@ class Replies(ABC):
         """Stops the model's work for it. Any thread may, at any time, and more than once."""
 
 
+class _Watched(Replies):
+    def __init__(self, replies: Replies, on_end: Callable[[Code | None], object]) -> None:
+        self._replies = replies
+        self._untold = [on_end]  # Whichever thread pops it tells.
+
+    def next(self, on_reply: OnReply) -> None:
+        def pass_on(outcome: Outcome | None, is_last: bool) -> None:
+            if is_last:
+                self._end(outcome.code if isinstance(outcome, SessionError) else None)
+            on_reply(outcome, is_last)
+
+        self._replies.next(pass_on)
+
+    def close(self) -> None:
+        self._end(Code.CANCELLED)
+        self._replies.close()
+
+    def _end(self, code: Code | None) -> None:
+        try:
+            on_end = self._untold.pop()
+        except IndexError:
+            return
+        on_end(code)
+
+
 class Opening(Result):
     """It has no outputs. Whoever is completed with it must `take` its replies before returning."""
 
@@ -38,6 +64,10 @@ class Opening(Result):
         replies, self._replies = self._replies, None
         assert replies is not None, "the replies have one reader"
         return replies
+
+    def watch(self, on_end: Callable[[Code | None], object]) -> None:
+        """`on_end` is told once how the replies ended: `None` if they all were given."""
+        self._replies = _Watched(self.take(), on_end)
 
     def offer_to(self, task: Task) -> None:
         """Completes the task, and closes the replies if nobody wanted them."""

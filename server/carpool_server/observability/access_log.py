@@ -2,10 +2,10 @@
 
 import logging
 
-from carpool_server.observability.logs import ACCESS_LOG
+from carpool_server.observability.logs import ACCESS_LOG, EACH
 from carpool_server.observability.tracing.sampling import TRACE_PARENT_FORM
 from carpool_server.serving.following import TRACE_PARENT, Ended, Members
-from carpool_server.serving.request_ids import shown_id
+from carpool_server.serving.request_ids import RequestId, shown_id
 
 logger = logging.getLogger(ACCESS_LOG)
 logger.setLevel(logging.INFO)  # It has its own switch, so `log_level` does not silence it.
@@ -23,13 +23,19 @@ def log_requests(ended: Ended, members: Members) -> None:
         shared["queue_seconds"] = round(run.queue_seconds, 6)
         shared["compute_seconds"] = round(run.compute_seconds, 6)
         shared["batch_size"] = run.batch_size
-    for request_id, parent in zip(members.ids(), members.headers(TRACE_PARENT), strict=True):
-        fields = dict(shared)
-        if request_id:
-            fields["request_id"] = shown_id(request_id)
-        if trace := TRACE_PARENT_FORM.fullmatch(parent):
-            fields["trace_id"] = trace["trace"]
-        logger.info("Request", extra=fields)
+    callers = zip(members.ids(), members.headers(TRACE_PARENT), strict=True)
+    shared[EACH] = [_own_fields(*caller) if any(caller) else {} for caller in callers]
+    # Not `info`, which would walk the stack to find this line.
+    logger.handle(
+        logger.makeRecord(ACCESS_LOG, logging.INFO, "", 0, "Request", (), None, "", shared)
+    )
+
+
+def _own_fields(request_id: RequestId, parent: str) -> dict[str, str]:
+    fields = {"request_id": shown_id(request_id)} if request_id else {}
+    if trace := TRACE_PARENT_FORM.fullmatch(parent):
+        fields["trace_id"] = trace["trace"]
+    return fields
 
 
 def log_turned_away(reason: str) -> None:

@@ -9,6 +9,7 @@ import logging
 import re
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TextIO
 
@@ -16,10 +17,12 @@ from carpool_server.observability.repeats import PERIOD_SECONDS, Repeats, left_o
 
 # What a record may carry in `extra`.
 _FIELDS = (
-    *("model", "version", "api", "status", "reason", "request_id", "trace_id"),
+    *("model", "version", "api", "status", "reason", "request_id"),
     *("seconds", "queue_seconds", "compute_seconds", "batch_size"),
 )
 ACCESS_LOG = "carpool_server.access"
+EACH = "each"
+"""In `extra`, it makes a record a line for each of these dicts of further fields."""
 _MARGIN = "  | "
 _MAX_CHARACTERS = 8000
 # A message that begins with its model or file. A hundred models that load are not repeats.
@@ -94,9 +97,9 @@ class BoundedHandler(logging.StreamHandler[TextIO]):
 
 class PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        fields = "".join(f" {name}={value!r}" for name, value in _fields(record).items())
-        line = f"{_time(record)} {record.levelname} {_message(record)}{fields}"
-        return as_one_entry(f"{line}\n{_traceback(self, record)}".rstrip())
+        line = f"{_time(record)} {record.levelname} {_message(record)}{_plain(_fields(record))}"
+        entry = as_one_entry(f"{line}\n{_traceback(self, record)}".rstrip())
+        return "\n".join([entry + _plain(own) if own else entry for own in _each(record)])
 
 
 class JsonFormatter(logging.Formatter):
@@ -110,7 +113,18 @@ class JsonFormatter(logging.Formatter):
         }
         if traceback := _traceback(self, record):
             entry["exception"] = traceback
-        return json.dumps(entry, default=repr)  # In ASCII, so no reader finds a line break in it.
+        line = json.dumps(entry, default=repr)  # In ASCII, so no reader finds a line break in it.
+        return "\n".join(
+            [f"{line[:-1]}, {json.dumps(x)[1:]}" if x else line for x in _each(record)]
+        )
+
+
+def _each(record: logging.LogRecord) -> Sequence[Mapping[str, str]]:
+    return getattr(record, EACH, None) or [{}]
+
+
+def _plain(fields: Mapping[str, object]) -> str:
+    return "".join([f" {name}={value!r}" for name, value in fields.items()])
 
 
 def _subject(record: logging.LogRecord) -> str:

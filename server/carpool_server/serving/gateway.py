@@ -25,8 +25,10 @@ from carpool_batching import (
 from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer, Layout
+from carpool_batching.core.replies import Opening
 from carpool_batching.core.session import Step
 from carpool_batching.core.task import NodeCall, Outcome, Plan, Task, code_and_run
+from carpool_batching.wrappers.sequences import Started
 from carpool_server.serving.answer_sizes import declared_bytes
 from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.failures import NO_MODEL, Failures
@@ -45,6 +47,8 @@ logger = logging.getLogger(__name__)
 # Callers choose shapes, so the number of headers remembered needs a bound.
 _MAX_ROUTES = 8192
 _MAX_KEPT_TEXT = 1024
+# Such as for a model to load.
+_NOTABLE_WAIT_SECONDS = 0.001
 
 
 class Header(NamedTuple):
@@ -157,10 +161,21 @@ class Request(Task):
             for request_id in self.ids()[:KEPT_PER_MINUTE]:
                 meters.slowest.add(self._as_slow(request_id, outcome, seconds))
         if gateway.followers:
-            (code, run), nodes = code_and_run(outcome), getattr(self, "calls", ())
-            to = header.api, version.name, version.number
-            gateway.tell(Ended(*to, code, self.started, seconds, run, nodes), self.members())
+            self._tell_followers(outcome, seconds)
         return seconds
+
+    def _tell_followers(self, outcome: Outcome, seconds: float) -> None:
+        """Of a stream, once it has ended."""
+        route, started, (code, run) = self.route, self.started, code_and_run(outcome)
+        if run and (before_its_queue := self.arrived - started) > _NOTABLE_WAIT_SECONDS:
+            run = run._replace(queue_seconds=run.queue_seconds + before_its_queue)
+        to = route.header.api, route.version.name, route.version.number
+        ended = Ended(*to, code, started, seconds, run, getattr(self, "calls", ()))
+        first = outcome.first if isinstance(outcome, Started) else outcome
+        if isinstance(first, Opening):
+            first.watch(partial(route.gateway.tell_of_stream, ended, self.members()))
+        else:
+            route.gateway.tell(ended, self.members())
 
     def can_move(self) -> bool:
         return self._successor() is not None
@@ -320,6 +335,9 @@ class Gateway:
     def tell(self, ended: Ended, members: Members) -> None:
         for follower in self.followers:
             follower(ended, members)
+
+    def tell_of_stream(self, opened: Ended, members: Members, code: Code | None) -> None:
+        self.tell(opened._replace(code=code, seconds=monotonic() - opened.started), members)
 
     def count_late_failure(
         self, header: Header, error: SessionError, version: ServedVersion, request_id: RequestId

@@ -7,8 +7,9 @@ import logging
 import random
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
@@ -21,10 +22,19 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 from carpool_client import AsyncClient, CarpoolError, Client
-from carpool_server.observability.logs import ACCESS_LOG, BoundedHandler, JsonFormatter
+from carpool_server.observability.access_log import log_requests
+from carpool_server.observability.logs import (
+    ACCESS_LOG,
+    BoundedHandler,
+    JsonFormatter,
+    PlainFormatter,
+)
 from carpool_server.observability.tracing import sender
 from carpool_server.observability.tracing.sampling import Sampler
 from carpool_server.protocols.tf_serving import messages as tf
+from carpool_server.serving.following import Ended, Members
+from support import lasting, text
+from support.lifecycle import driven, put
 from support.scripted import BLAME, eventually, refusal, request, scripted_server
 
 INFER = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1.0]}]}
@@ -277,7 +287,7 @@ def test_a_ratio_of_trace_ids_agrees_with_the_sdk():
 
 
 def test_a_malformed_parent_counts_as_none():
-    texts = ["nonsense", parent(0)["traceparent"], parent(1, "03")["traceparent"], ""]
+    texts = ["nonsense", parent(0, "00")["traceparent"], parent(1, "03")["traceparent"], ""]
     assert Sampler(0, True).choose(texts) == [2]
     assert Sampler(1, True).choose([*texts, parent(1, "02")["traceparent"]]) == [0, 1, 2, 3]
 
@@ -321,3 +331,64 @@ def test_metadata_goes_beside_the_token_and_a_refused_token_is_logged(tmp_path, 
         refusal(scripted.stub.Run, request(1))
         eventually(lambda: len(access_log()) == 2)
     assert [line.get("request_id") or line["reason"] for line in access_log()] == ["mine", "token"]
+
+
+def test_text_routes_steps_and_streams_continue_a_trace(tmp_path, spans, access_log):
+    root, inline = tmp_path / "models", 'execution.isolation = "thread"\n'
+    text.repository(root / "words")
+    lasting.python_model(root / "sum", lasting.SUMMING, inline + lasting.STATE)
+    lasting.python_model(root / "count", lasting.COUNTING, f'{inline}attrs.notes = "{tmp_path}"')
+    with (
+        driven(root, access_log=True) as running,
+        httpx.Client(base_url=f"http://{running.server.http_address}") as http,
+    ):
+        client = running.client
+        http.post("/v1/embeddings", json={"input": "secret"}, headers=parent(1))
+        http.post("/embed", json={"inputs": "secret"}, headers=parent(2))
+        for trace, marks in ((3, {"sequence_start": True}), (4, {}), (5, {"sequence_end": True})):
+            body = {"x": 1, "parameters": {"sequence_id": 7, **marks}}
+            http.post("/v2/models/sum/generate", json=body, headers=parent(trace))
+        for trace, body in ((6, {"n": 3}), (7, {"n": 3, "fail": 2})):
+            http.post("/v2/models/count/generate_stream", json=body, headers=parent(trace))
+        assert len(list(client.stream("count", {"n": [3]}, metadata=parent(8)))) == 3
+        with pytest.raises(CarpoolError):
+            list(client.stream("count", {"n": [3], "fail": [2]}, metadata=parent(9)))
+        with closing(client.stream("count", {"n": [10**9]}, metadata=parent(10))) as endless:
+            next(endless)
+        eventually(lambda: len(access_log()) == 10)
+        with client.sequence("sum", metadata=parent(11)) as call:
+            call.run(lasting.x(1))
+            call.run(lasting.x(1))
+    codes = [""] * 6 + ["INTERNAL", "", "INTERNAL", "CANCELLED"]
+    assert [spans.request(trace).status.message for trace in range(1, 11)] == codes
+    assert [line["status"] for line in access_log()[:10]] == [code or "OK" for code in codes]
+    for trace in range(1, 11):
+        assert list(spans.children(spans.request(trace).span_id)) == ["queue", "run"]
+    assert [int.from_bytes(s.trace_id) for s in spans if s.name == "run"].count(11) == 2
+    assert b"secret" not in spans.raw
+
+
+def test_the_wait_for_a_load_comes_before_the_run(tmp_path, spans):
+    put(tmp_path, "m/1", 1)
+    (tmp_path / "m" / "carpool.toml").write_text('versions.load = "on_demand"')
+    with driven(tmp_path, hold=["m/1"]) as running, ThreadPoolExecutor() as pool:
+        x = triton.InferInput("x", [1, 16], "FP32").set_data_from_numpy(np.ones((1, 16), "f"))
+        with triton.InferenceServerClient(running.server.grpc_address) as client:
+            call = pool.submit(client.infer, "m", [x], headers=parent(1))
+            assert running.gates.reached["m/1"].wait(60)
+            loaded = time.time_ns()
+            running.gates.release()
+            call.result()
+    assert spans.children(spans.request(1).span_id)["run"].start_time_unix_nano > loaded
+
+
+def test_a_bundle_has_a_line_for_each_caller_whatever_its_id(access_log, caplog):
+    ids, parents = ["a\n\x1b\u2028'", "", b"b"], ["", "", parent(5)["traceparent"]]
+    log_requests(Ended("Run", "m", 1, None, 0.0, 0.5), Members(lambda: ids, lambda _: parents))
+    first, second, third = access_log()
+    assert (first.pop("request_id"), int(third.pop("trace_id"), 16)) == (ids[0], 5)
+    assert third.pop("request_id")
+    assert first == second == third
+    lines = PlainFormatter().format(caplog.records[-1]).splitlines()
+    assert [line.removeprefix(lines[1]) for line in lines[:2]] == [f" request_id={ids[0]!r}", ""]
+    assert len(lines) == 3

@@ -18,20 +18,29 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from carpool_server.observability.tracing.sender import READY
 from carpool_server.observability.tracing.spans import Spans
 
-# Less than the SDK's own batch, so that its queue, which drops single spans, never overflows.
-_FLUSH_EVERY_SPANS = 400
+# Less than the SDK's queue of 2,048, which drops single spans, so that it never overflows.
+_FLUSH_EVERY_SPANS = 1800
 _NICENESS = 15
+
+
+class _Resource(Resource):
+    def __hash__(self) -> int:
+        """The SDK's makes JSON of the attributes for every span. There is only one."""
+        return 0
 
 
 def main(exporter_module: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its input, after the last request.
     named = Resource.create({SERVICE_NAME: "carpool"}).merge(OTELResourceDetector().detect())
     exporter = import_module(exporter_module).OTLPSpanExporter()
+    if "OTEL_BSP_MAX_QUEUE_SIZE" not in os.environ:  # Each call has a fixed cost.
+        os.environ.setdefault("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "2000")
     gc.freeze()
+    gc.set_threshold(100_000)  # Spans are many and short-lived, and make no cycles.
     print(READY, flush=True)
     os.nice(_NICENESS)  # Before the processor starts its thread, which inherits it.
     processor = BatchSpanProcessor(exporter)
-    spans = Spans(named, processor.on_end)
+    spans = Spans(_Resource(named.attributes, named.schema_url), processor.on_end)
     with contextlib.suppress(EOFError):
         while True:
             for request in pickle.load(sys.stdin.buffer):

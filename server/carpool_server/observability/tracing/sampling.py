@@ -13,8 +13,8 @@ from typing import NamedTuple, Self
 from carpool_server.serving.following import Ended
 
 TRACE_PARENT_FORM = re.compile(
-    r"(?!ff)[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-"
-    r"(?P<flags>[0-9a-f]{2})(-.*)?"
+    r"[ \t]*(?!ff|00-.{52}-)[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-"
+    r"(?P<flags>[0-9a-f]{2})(?:-.*)?[ \t]*"
 )
 _RATIOS = {"always_on": "1", "always_off": "0", "traceidratio": None}
 
@@ -55,13 +55,11 @@ class Sampler:
         """From each request's `traceparent`, to the places of those that are traced."""
         if not any(parents):
             return self._of_roots(len(parents))
-        chosen, follows = [], self._follows_parent
+        chosen = []
         for place, text in enumerate(parents):
-            if follows and len(text) == 55 and text.endswith("-00"):  # Most are, so it is quick.
-                continue
             if not (parent := TRACE_PARENT_FORM.fullmatch(text)):
                 is_traced = bool(self._of_roots(1))
-            elif follows:
+            elif self._follows_parent:
                 is_traced = bool(int(parent["flags"], 16) & 1)
             else:
                 is_traced = int(parent["trace"][16:], 16) < self._ratio * 2**64

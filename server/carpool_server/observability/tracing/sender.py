@@ -57,7 +57,7 @@ class Tracing(Collector):
             with self._lock:
                 self._dropped += len(chosen)
             return
-        ids, states = members.ids(), members.headers(TRACE_STATE)
+        ids, states = members.ids(), members.headers(TRACE_STATE) if any(parents) else parents
         for place in chosen:
             state = states[place] if len(states[place]) <= _LONGEST_STATE else ""
             parent = parents[place][:_LONGEST_STATE]
