@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from carpool_batching import QueuedSession, Scheduler
+from carpool_batching import Scheduler
 from carpool_server.backends import cuda_faults
 from carpool_server.common.text import bounded_text
 from carpool_server.serving.gateway import Gateway
@@ -36,10 +36,8 @@ class Health:
             execution = version.settings.execution
             # A worker process that hangs is replaced, which takes a little longer than the limit.
             limit = execution.run_timeout_s * (3 if version.isolated else 1)
-            for signature in version.signatures.values():
-                session = signature.session
-                if isinstance(session, QueuedSession) and session.longest_run_seconds() > limit:
-                    return f"a run of model {version.name!r} has taken over {limit:g} s"
+            if version.longest_run_seconds() > limit:
+                return f"a run of model {version.name!r} has taken over {limit:g} s"
         return None
 
     def why_not_ready(self) -> str | None:

@@ -4,7 +4,7 @@ import threading
 import urllib.error
 
 from carpool_server.serving import health
-from support.scripted import eventually, request, scripted_server
+from support.scripted import HOLD, eventually, request, scripted_server
 from support.servers import http_get
 
 WELL = (200, 200, "")
@@ -48,6 +48,19 @@ def test_a_run_past_its_limit_fails_both_until_it_ends(tmp_path):
         tmp_path, models={"m": {"execution": {"run_timeout_s": 0.01}}}
     ) as scripted:
         held = scripted.hold()
+        eventually(
+            lambda: probes(scripted) == (503, 503, "a run of model 'm' has taken over 0.01 s")
+        )
+        scripted.script.release()
+        held.result()
+        assert probes(scripted) == WELL
+
+
+def test_so_does_a_step_of_a_sequence(tmp_path):
+    model = {"execution": {"run_timeout_s": 0.01}, "sequence": {"idle_timeout_s": 600}}
+    with scripted_server(tmp_path, models={"m": model}) as scripted:
+        only_step = {"number": 1, "start": True, "end": True}
+        held = scripted.stub.Run.future(request(HOLD, sequence=only_step))
         eventually(
             lambda: probes(scripted) == (503, 503, "a run of model 'm' has taken over 0.01 s")
         )
