@@ -49,7 +49,8 @@ def test_with_mutual_tls_only_probes_do_without_a_certificate(tmp_path):
             path, method = re.sub("{.*?}", "1", route.path), route.method.replace("*", "GET")
             if (code := status(server, path, authority, method=method)) != 403:
                 answered[path] = code
-        assert answered == {"/ping": 200, "/v2/health/live": 200, "/v2/health/ready": 200}
+        probes = ("/health", "/ping", "/v2/health/live", "/v2/health/ready")
+        assert answered == dict.fromkeys(probes, 200)
         assert status(server, "/metrics", authority, authority.issue("client")) == 200
         with pytest.raises((OSError, http.client.HTTPException)):
             status(server, "/metrics", authority, Authority(tmp_path, "other").issue("stranger"))

@@ -27,6 +27,7 @@ OPEN = {
     "/grpc.health.v1.Health/Watch",
     KSERVE + "ServerLive",
     KSERVE + "ServerReady",
+    "GET /health",
     "GET /ping",
     "GET /v2/health/live",
     "GET /v2/health/ready",

@@ -38,6 +38,7 @@ def endpoints(gateway: Gateway, health: Health, max_request_bytes: int) -> Endpo
             ),
             web.get("/health", tei.health(health)),
         ],
+        probes={"/health"},
         refusals={path: error for _, path, *_, error in served if path != "/"},
     )
 
