@@ -63,7 +63,7 @@ def _by_name(feeds: Any, spec: SessionSpec) -> Mapping[str, Any]:
         )
     if spec is UNKNOWN:
         return {}
-    if (name := _only_input(spec)) is None:
+    if (name := spec.only_input) is None:
         raise InvalidInput(f"the model's inputs are {list(spec.inputs)}, so give values by name")
     return {name: feeds if spec.inputs[name].shape == () else values}
 
@@ -72,15 +72,10 @@ def _are_records(feeds: Any) -> bool:
     return isinstance(feeds, Sequence) and bool(feeds) and isinstance(feeds[0], Mapping)
 
 
-def _only_input(spec: SessionSpec) -> str | None:
-    names = [name for name, x in spec.inputs.items() if not x.optional] or list(spec.inputs)
-    return names[0] if len(names) == 1 else None
-
-
 def _of_frame(frame: Any, spec: SessionSpec) -> Mapping[str, Any]:
     if spec is UNKNOWN:
         return {}
-    only = _only_input(spec)
+    only = spec.only_input
     is_as_wide = only and (spec.inputs[only].shape or ())[1:] == frame.shape[1:]
     if only and is_as_wide and not match_columns(frame.columns, [only]):
         return {only: _frame_matrix(frame)}

@@ -47,7 +47,7 @@ class ModelInfo:
 @dataclass(frozen=True)
 class VersionStatus:
     state: str
-    """`loading`, `ready`, `unloading`, `unloaded` or `failed`."""
+    """`loading`, `ready`, `sleeping`, `unloading`, `unloaded` or `failed`."""
     error: str
 
 

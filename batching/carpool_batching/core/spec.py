@@ -116,6 +116,17 @@ class SessionSpec:
     measure: Measure | None = field(default=None, kw_only=True, compare=False)
     """With one, rows of strings are queued by their lengths."""
 
+    @property
+    def required(self) -> dict[str, TensorSpec]:
+        """The inputs that cannot be left out."""
+        return {name: x for name, x in self.inputs.items() if not x.optional}
+
+    @property
+    def only_input(self) -> str | None:
+        """The input that values without a name are for, if that is clear."""
+        names = self.required or self.inputs
+        return next(iter(names)) if len(names) == 1 else None
+
     def without(self, inputs: Collection[str]) -> Self:
         return replace(
             self,
@@ -127,8 +138,7 @@ class SessionSpec:
         """Says what keeps requests from being merged; `None` if rows are declared independent."""
         if self.stateful:
             return "it is stateful"
-        required = {name: spec for name, spec in self.inputs.items() if not spec.optional}
-        if not required:
+        if not (required := self.required):
             return "it has no inputs"
         for name, spec in required.items():
             if not spec.has_rows:
@@ -147,8 +157,8 @@ class SessionSpec:
                 )
             self._check_feed(tensor, self.inputs[tensor.name])
         given = {tensor.name for tensor in layout}
-        for name, spec in self.inputs.items():
-            if name not in given and not spec.optional:
+        for name, spec in self.required.items():
+            if name not in given:
                 raise InvalidInput(f"input {name!r} ({spec}) is missing; got {_listed(given)}")
 
     def resolve_fetches(self, fetches: Sequence[str] | None) -> tuple[str, ...]:

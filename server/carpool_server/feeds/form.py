@@ -62,16 +62,11 @@ class RowForm:
     only_inputs: bool = False
     how_to_set_aside = ""
 
-    @property
-    def required(self) -> list[str]:
-        return [name for name, tensor in self.spec.inputs.items() if not tensor.optional]
-
     def only_input(self, fix: str) -> str:
-        """The input that values without a name are for."""
-        names = self.required or list(self.spec.inputs)
-        if len(names) != 1:
+        if (name := self.spec.only_input) is None:
+            names = self.spec.required or self.spec.inputs
             raise InvalidInput(f"the model's inputs are {listed(names)}, so {fix}")
-        return names[0]
+        return name
 
     def inputs_among(self, columns: Collection[str]) -> list[str]:
         """Other columns, such as ids and labels, are left out."""
@@ -139,7 +134,7 @@ class RowForm:
             raise InvalidInput(f"unknown input {others[0]!r}; expected {listed(self.spec.inputs)}")
 
     def _refuse_missing(self, inputs: Collection[str], columns: Collection[str]) -> None:
-        if missing := [name for name in self.required if name not in inputs]:
+        if missing := [name for name in self.spec.required if name not in inputs]:
             raise InvalidInput(
                 f"the model needs {listed(missing)}, but the names given are {listed(columns)}"
             )

@@ -41,7 +41,9 @@ class Header(NamedTuple):
 
 def csv_rows(stream: IO[bytes], form: RowForm) -> Rows:
     matrix = matrix_input(form)
-    header, pieces = read_csv(stream, form.required or list(form.spec.inputs), matrix and matrix[1])
+    header, pieces = read_csv(
+        stream, list(form.spec.required or form.spec.inputs), matrix and matrix[1]
+    )
     table = TableForm(header.names, form, Notation(header.delimiter))
 
     def blocks() -> Iterator[Any]:

@@ -110,9 +110,9 @@ class TableForm:
 
 def matrix_input(form: RowForm) -> tuple[str, int] | None:
     """The name and width of the only input, if a row of it can be a table's row."""
-    if len(form.required) != 1:
+    if len(required := list(form.spec.required)) != 1:
         return None
-    match form.spec.inputs[name := form.required[0]].shape:
+    match form.spec.inputs[name := required[0]].shape:
         case (None | 1, int(width)) if width > 1 or form.spec.is_table:
             return name, width
     return None

@@ -132,10 +132,6 @@ class ModelEntry:
                 statuses[number] = VersionStatus(State.FAILED, trouble)
         return statuses
 
-    @property
-    def failed_versions(self) -> set[int]:
-        return {number for number, status in self.statuses.items() if status.state is State.FAILED}
-
 
 class Registry:
     def __init__(self) -> None:

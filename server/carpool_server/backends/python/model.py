@@ -229,9 +229,8 @@ def _check_run(model: object, spec: SessionSpec) -> None:
         raise LoadError("Model needs a method `run`, which takes the inputs by name")
     if inspect.iscoroutinefunction(run) or inspect.isasyncgenfunction(run):
         raise LoadError("Model.run must be an ordinary method, not `async def`")
-    required = [name for name, tensor in spec.inputs.items() if not tensor.optional]
     told = _sequence_arguments(model, spec.inputs)
-    for names in (list(spec.inputs), required):
+    for names in (spec.inputs, spec.required):
         try:
             inspect.signature(run).bind(**dict.fromkeys([*names, *told]))
         except TypeError as error:

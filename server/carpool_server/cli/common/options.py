@@ -63,7 +63,7 @@ LogLevel = Annotated[
 Json = Annotated[bool, flag("--json", None, "Print the result as JSON.")]
 SampleFile = Annotated[
     Path | None,
-    flag("--input", "FILE", "Rows to use in place of made-up ones: .npy, .npz, .json or .jsonl."),
+    flag("--input", "FILE", "Rows to use in place of made-up ones, in a format that `run` reads."),
 ]
 WholeRequests = Annotated[
     bool,

@@ -49,7 +49,7 @@ class Job:
     def run(self) -> None:
         target, started = self.target, time.monotonic()
         for flag, names in {"--ignore": self.ignored, "--keep": self.kept}.items():
-            if inputs := [name for name in names if name in RowForm(target.spec).required]:
+            if inputs := [name for name in names if name in target.spec.required]:
                 raise UserError(f"{flag} names {inputs[0]!r}, which the model needs")
         form = JobForm(
             target.spec,

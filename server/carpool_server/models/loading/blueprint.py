@@ -148,7 +148,7 @@ def _shared_inputs(spec: SessionSpec, settings: BatchingSettings) -> tuple[str, 
 
 def without_rows(spec: SessionSpec) -> list[str]:
     """The required inputs of a fixed size, if there are others beside them that have rows."""
-    required = {name: x for name, x in spec.inputs.items() if not x.optional}
+    required = spec.required
     if not any(x.has_rows for x in required.values()):
         return []
     return [

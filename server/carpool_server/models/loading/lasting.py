@@ -14,6 +14,7 @@ from carpool_batching.wrappers.sequences import Home, SequenceSession
 from carpool_batching.wrappers.streams import GeneratorSession
 from carpool_batching.wrappers.turns import TurnQueue
 from carpool_server.backends import LoadError
+from carpool_server.common.raw_strings import unpack_strings
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.copies import Copies
 from carpool_server.serving.served import ServedSignature
@@ -117,20 +118,16 @@ def _initial(name: str, given: InitialState, spec: TensorSpec, most_bytes: int) 
     except OSError as error:
         raise LoadError(f"sequence.initial.{name}: {given.file}: {error.strerror}") from None
     if is_text:
-        return np.array(_strings(data), object).reshape(given.shape)
+        strings, end = unpack_strings(data)
+        if end != len(data) or len(strings) != math.prod(given.shape):
+            raise LoadError(
+                f"sequence.initial.{name}: {given.file} is not the strings of shape "
+                f"{list(given.shape)}, each after its length in four bytes"
+            )
+        return np.array(strings, object).reshape(given.shape)
     if len(data) != size:
         raise LoadError(
             f"sequence.initial.{name}: {given.file} has {len(data)} bytes, and "
             f"{spec.dtype}{list(given.shape)} takes {size}"
         )
     return np.frombuffer(data, dtype).reshape(given.shape)
-
-
-def _strings(data: bytes) -> list[bytes]:
-    """Each follows its length in four bytes."""
-    strings, end = [], 0
-    while end < len(data):
-        start = end + 4
-        end = start + int.from_bytes(data[end:start], "little")
-        strings.append(data[start:end])
-    return strings

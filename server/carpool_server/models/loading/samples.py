@@ -13,6 +13,7 @@ from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
 from carpool_batching.core.layout import flatten
 from carpool_batching.safety.made_up import made_up_array
 from carpool_server.backends import DEFAULT_SIGNATURE
+from carpool_server.common.raw_strings import unpack_strings
 from carpool_server.feeds.form import RowForm
 from carpool_server.feeds.reading import blaming, check_sample_size, read_requests
 from carpool_server.feeds.untyped import sample_columns
@@ -99,13 +100,9 @@ def _fill(dtype: str, given: WarmupInput) -> Array:
 
 def _read_raw(path: Path, dtype: str, most: int) -> Array:
     check_sample_size(path.stat().st_size)
-    data, end = path.read_bytes(), 0
+    data = path.read_bytes()
     if dtype in STRING_DTYPES:
-        strings: list[bytes] = []
-        while end < len(data) and len(strings) < most:
-            start = end + 4
-            end = start + int.from_bytes(data[end:start], "little")
-            strings.append(data[start:end])
+        strings, end = unpack_strings(data, most)
         if end <= len(data):
             return np.array(strings, object)
     else:

@@ -54,10 +54,10 @@ def _rows(instances: Any, spec: SessionSpec, key: str) -> dict[str, Any]:
 
 
 def _only_input(spec: SessionSpec, what: str) -> str:
-    names = [name for name, x in spec.inputs.items() if not x.optional] or list(spec.inputs)
-    if len(names) != 1:
+    if (name := spec.only_input) is None:
+        names = list(spec.required or spec.inputs)
         raise InvalidInput(f"{what} must be an object, since the model's inputs are {names}")
-    return names[0]
+    return name
 
 
 def _feed(name: str, value: Any, spec: SessionSpec, by_row: bool) -> Array:

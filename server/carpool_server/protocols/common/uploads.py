@@ -19,7 +19,7 @@ _UNTYPED = ("", "application/x-www-form-urlencoded", "text/plain")
 
 
 def upload_input(spec: SessionSpec) -> str | None:
-    names = [name for name, tensor in spec.inputs.items() if not tensor.optional]
+    names = list(spec.required)
     return names[0] if len(names) == 1 and spec.inputs[names[0]].dtype == "bytes" else None
 
 

@@ -1,12 +1,11 @@
 """The protocol's datatypes and its raw form, which gRPC and REST share."""
 
-import struct
 from collections.abc import Sequence
-from itertools import chain
 
 from carpool_batching import InvalidInput
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import Buffer, TensorInfo
+from carpool_server.common.raw_strings import pack_strings, unpack_strings
 from carpool_server.protocols.common.buffers import encoded_strings, strings_buffer
 from carpool_server.protocols.kserve.errors import unsupported
 
@@ -22,7 +21,6 @@ _DTYPES = {
     "BYTES": "bytes",
 }
 _DATATYPES = {"string": "BYTES", **{dtype: datatype for datatype, dtype in _DTYPES.items()}}
-_LENGTH = struct.Struct("<I")
 
 
 def declared(name: str, datatype: str, shape: Sequence[int]) -> TensorInfo:
@@ -50,15 +48,8 @@ def check_count(tensor: TensorInfo, count: int) -> None:
 def from_raw(tensor: TensorInfo, data: bytes | memoryview) -> Buffer:
     if tensor.dtype not in STRING_DTYPES:
         return data
-    data, strings, end = bytes(data), [], 0
-    try:
-        for _ in range(tensor.size):
-            start = end + _LENGTH.size
-            end = start + _LENGTH.unpack_from(data, end)[0]
-            strings.append(data[start:end])
-    except struct.error:
-        end = -1
-    if end != len(data):
+    strings, end = unpack_strings(bytes(data), tensor.size)
+    if end != len(data) or len(strings) != tensor.size:
         raise InvalidInput(
             f"input {tensor.name!r} is not the {tensor.size} strings of shape "
             f"{list(tensor.shape)}, each after its length in four bytes"
@@ -67,8 +58,4 @@ def from_raw(tensor: TensorInfo, data: bytes | memoryview) -> Buffer:
 
 
 def to_raw(tensor: TensorInfo, buffer: Buffer) -> Buffer:
-    if tensor.dtype not in STRING_DTYPES:
-        return buffer
-    strings = encoded_strings(buffer)
-    lengths = map(_LENGTH.pack, map(len, strings))
-    return b"".join(chain.from_iterable(zip(lengths, strings, strict=True)))
+    return pack_strings(encoded_strings(buffer)) if tensor.dtype in STRING_DTYPES else buffer

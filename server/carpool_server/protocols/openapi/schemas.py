@@ -31,7 +31,7 @@ def listing(items: Json, size: int | None = None) -> Json:
 
 def inputs_schema(spec: SessionSpec, by_row: bool) -> Json:
     properties = {n: _tensor(x, by_row, spec.is_table) for n, x in spec.inputs.items()}
-    return record(properties) | {"required": [n for n, x in spec.inputs.items() if not x.optional]}
+    return record(properties) | {"required": list(spec.required)}
 
 
 def outputs_schema(spec: SessionSpec, by_row: bool) -> Json:

@@ -7,9 +7,10 @@ from typing import Any
 from aiohttp import web
 
 from carpool_batching import SessionError
+from carpool_server.protocols.common.http_statuses import HTTP_STATUSES
 from carpool_server.protocols.common.json_body import json_response
 from carpool_server.protocols.text import fields, vectors
-from carpool_server.protocols.text.errors import BadField, status_of
+from carpool_server.protocols.text.errors import BadField
 from carpool_server.protocols.text.exchange import Exchange
 
 
@@ -49,4 +50,4 @@ async def rerank(exchange: Exchange) -> Any:
 
 
 def error(failure: SessionError) -> web.Response:
-    return json_response({"message": failure.message}, status_of(failure))
+    return json_response({"message": failure.message}, HTTP_STATUSES[failure.code])

@@ -9,9 +9,10 @@ from carpool_batching import Code, SessionError
 from carpool_batching.core.dtypes import Array
 from carpool_server.backends.text.maths import unit_length
 from carpool_server.common.json_arrays import array_json
+from carpool_server.protocols.common.http_statuses import HTTP_STATUSES
 from carpool_server.protocols.common.json_body import json_response
 from carpool_server.protocols.text import fields, vectors
-from carpool_server.protocols.text.errors import BadField, status_of
+from carpool_server.protocols.text.errors import BadField
 from carpool_server.protocols.text.exchange import Exchange
 
 _CODES = {Code.UNAUTHENTICATED: "invalid_api_key", Code.NOT_FOUND: "model_not_found"}
@@ -48,7 +49,7 @@ def _data(embedded: Array, width: int | None, is_base64: bool) -> list[dict[str,
 
 
 def error(failure: SessionError) -> web.Response:
-    status = status_of(failure)
+    status = HTTP_STATUSES[failure.code]
     details = {
         "message": failure.message,
         "type": "server_error" if status >= 500 else "invalid_request_error",

@@ -11,9 +11,10 @@ from aiohttp.typedefs import Handler
 from carpool_batching import Code, SessionError
 from carpool_server.backends.text.maths import unit_length
 from carpool_server.common.json_arrays import array_json
+from carpool_server.protocols.common.http_statuses import HTTP_STATUSES
 from carpool_server.protocols.common.json_body import json_response
 from carpool_server.protocols.text import fields, vectors
-from carpool_server.protocols.text.errors import BadField, EmptyField, status_of
+from carpool_server.protocols.text.errors import BadField, EmptyField
 from carpool_server.protocols.text.exchange import Exchange
 from carpool_server.serving.health import Health
 from carpool_server.serving.registry import NotLoaded
@@ -180,7 +181,7 @@ def health(server: Health) -> Handler:
 
 
 def error(failure: SessionError) -> web.Response:
-    status = status_of(failure)
+    status = HTTP_STATUSES[failure.code]
     status, kind = _ERRORS.get(status, (status, "Validation" if status < 500 else "Backend"))
     if isinstance(failure, EmptyField):
         status, kind = 400, "Empty"

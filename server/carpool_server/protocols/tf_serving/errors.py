@@ -8,6 +8,7 @@ import contextlib
 from carpool_batching import Code, InvalidInput, SessionError, SessionSpec
 from carpool_server.backends import DEFAULT_SIGNATURE
 from carpool_server.common.text import bounded_text
+from carpool_server.protocols.common.http_statuses import HTTP_STATUSES
 from carpool_server.protocols.tf_serving.apis import MULTI_INFERENCE, PREDICT
 from carpool_server.protocols.tf_serving.tensors import dtype_word
 from carpool_server.serving.gateway import Header
@@ -22,23 +23,11 @@ from carpool_server.serving.served import UnknownSignature
 
 _MAX_MESSAGE_BYTES = 1024
 
-_HTTP_STATUSES = {
-    Code.INVALID_ARGUMENT: 400,
-    Code.FAILED_PRECONDITION: 400,
-    Code.ALREADY_EXISTS: 409,
-    Code.UNAUTHENTICATED: 401,
-    Code.PERMISSION_DENIED: 403,
-    Code.NOT_FOUND: 404,
-    Code.RESOURCE_EXHAUSTED: 429,
-    Code.CANCELLED: 499,
-    Code.UNIMPLEMENTED: 501,
-    Code.UNAVAILABLE: 503,
-    Code.DEADLINE_EXCEEDED: 504,
-}
+_HTTP_STATUSES = HTTP_STATUSES | {Code.FAILED_PRECONDITION: 400, Code.RESOURCE_EXHAUSTED: 429}
 
 
 def http_status(error: SessionError) -> int:
-    return _HTTP_STATUSES.get(error.code, 500)
+    return _HTTP_STATUSES[error.code]
 
 
 def in_tf_terms(
@@ -85,7 +74,7 @@ def _servable(header: Header) -> str:
 def _misfit(header: Header, spec: SessionSpec) -> str:
     """TF Serving's phrase for a request that does not fit the signature; none if it fits."""
     given = {tensor.name for tensor in header.layout}
-    missing = [n for n, tensor in spec.inputs.items() if n not in given and not tensor.optional]
+    missing = [name for name in spec.required if name not in given]
     unknown = given - spec.inputs.keys()
     if missing and len(missing) == len(unknown):
         return f"input {missing[0]} not found in request"

@@ -1,7 +1,6 @@
 """What such a model gets for `import triton_python_backend_utils`."""
 
 import logging
-import struct
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -19,6 +18,7 @@ from carpool_server.backends.python.triton.values import (
     arrays_of,
     unsupported,
 )
+from carpool_server.common.raw_strings import pack_strings, unpack_strings
 
 __all__ = [
     "InferenceRequest",
@@ -102,17 +102,11 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    items = arrays_of([Tensor("x", input_tensor)])["x"].flat
-    return b"".join(struct.pack("<I", len(item)) + item for item in items)
+    return pack_strings(arrays_of([Tensor("x", input_tensor)])["x"].ravel().tolist())
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:
-    items, end = [], 0
-    while end < len(encoded_tensor):
-        start = end + 4
-        end = start + struct.unpack_from("<I", encoded_tensor, end)[0]
-        items.append(bytes(encoded_tensor[start:end]))
-    return np.array(items, object)
+    return np.array(unpack_strings(bytes(encoded_tensor))[0], object)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
