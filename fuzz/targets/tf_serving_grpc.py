@@ -6,12 +6,12 @@ from carpool_server.protocols.common import wire
 from carpool_server.protocols.tf_serving import messages, tensors
 from carpool_server.protocols.tf_serving.apis import CLASSIFY_METHOD, REGRESS_METHOD
 from carpool_server.protocols.tf_serving.examples import read_examples
-from carpool_server.protocols.tf_serving.front import Front, Options
 from carpool_server.protocols.tf_serving.multi_inference import read_tasks
 from carpool_server.protocols.tf_serving.predict import PredictDecoder, PredictQuestion
+from carpool_server.protocols.tf_serving.shared import Options, Shared
 from fuzz.targets import common
 
-_FRONT = Front(common.GATEWAY, Options(max_request_bytes=common.LIMIT))
+_SHARED = Shared(common.GATEWAY, Options(max_request_bytes=common.LIMIT))
 _SPEC = {"name": "m", "version": {"value": 2}, "signature_name": "s"}
 _EXAMPLE = {"features": {"feature": {"x": {"float_list": {"value": [1, 2]}}}}}
 
@@ -53,14 +53,14 @@ SEEDS = common.with_siblings(*REQUESTS)
 
 def check(data):
     as_examples = common.attempt(_read_multi_inference, data[:-2])
-    decoded = common.decode_through_templates(lambda: PredictDecoder(_FRONT), data)
+    decoded = common.decode_through_templates(lambda: PredictDecoder(_SHARED), data)
     if not decoded:
         return as_examples is not None
     header, buffers = decoded[0].header, decoded[1]
     for as_content in (False, True):
-        front = Front(common.GATEWAY, replace(_FRONT.options, as_tensor_content=as_content))
+        shared = Shared(common.GATEWAY, replace(_SHARED.options, as_tensor_content=as_content))
         result = common.echo(header.layout, buffers)
-        reply = PredictQuestion(front, header).reply(result, common.VERSION, b"")
+        reply = PredictQuestion(shared, header).reply(result, common.VERSION, b"")
         outputs = messages.PredictResponse.FromString(reply).outputs
         layout, returned = tensors.read_tensors(outputs, common.LIMIT)
         assert (layout, common.contents(returned)) == (header.layout, common.contents(buffers))

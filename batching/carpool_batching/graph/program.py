@@ -8,7 +8,7 @@ from carpool_batching.graph.wiring import ATTRS, Origin, Wiring, producers
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class NodeWork:
     inputs: Mapping[str, Origin]
     """All but the constants."""
     outputs: tuple[str, ...]
@@ -19,7 +19,7 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    steps: Mapping[str, Step]
+    steps: Mapping[str, NodeWork]
     waits: Mapping[str, int]
     """For how many nodes each node waits."""
     readers: Mapping[Origin, int]
@@ -32,13 +32,13 @@ def program_for(wiring: Wiring, fetches: Sequence[str], targets: Sequence[str]) 
     results = {name: wiring.results[name] for name in sorted(fetches)}
     readers = Counter(results.values())
     followers: dict[str, list[str]] = {node: [] for node in (*producers(readers), *targets)}
-    steps: dict[str, Step] = {}
+    steps: dict[str, NodeWork] = {}
     for node in reversed(wiring.inputs):  # So that all of a node's readers come before it.
         if node not in followers:
             continue
         inputs = {name: s for name, s in wiring.inputs[node].items() if s.owner != ATTRS}
         outputs = sorted(source.name for source in readers if source.owner == node)
-        steps[node] = Step(inputs, tuple(outputs), tuple(reversed(followers[node])))
+        steps[node] = NodeWork(inputs, tuple(outputs), tuple(reversed(followers[node])))
         readers.update(inputs.values())
         for producer in producers(inputs.values()):
             followers.setdefault(producer, []).append(node)

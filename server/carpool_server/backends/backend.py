@@ -30,8 +30,8 @@ class Backend:
     """The package that it needs beyond a plain install, and the extra that brings it."""
     package: str | None = None
     """That package, if the extra has another name."""
-    is_graph: bool = False
-    """Whether a model is a graph, from which `SessionSpec.stateful` is read and not guessed."""
+    knows_state: bool = False
+    """Whether a model's `SessionSpec.stateful` is known, as from a graph, and is no guess."""
     in_worker: bool = False
     """Whether it runs in a child process unless the settings say otherwise."""
 
@@ -63,25 +63,36 @@ class Backend:
         return whole
 
 
-_ONNX = Backend("onnx", reentrant=True, module="onnx.model", is_graph=True)
-_ONNX_AND_TEXT = Backend("onnx", reentrant=True, module="text.beside", is_graph=True)
+_ONNX = Backend("onnx", reentrant=True, module="onnx.model", knows_state=True)
+_ONNX_AND_TEXT = Backend("onnx", reentrant=True, module="text.beside", knows_state=True)
 _TEXT = Backend(
-    "text", reentrant=True, module="text.model", extra="text", package="tokenizers", is_graph=True
+    "text",
+    reentrant=True,
+    module="text.model",
+    extra="text",
+    package="tokenizers",
+    knows_state=True,
 )
 _PYTHON = Backend("python", reentrant=False, module="python.model", in_worker=True)
 _BY_SUFFIX = {
     ".onnx": _ONNX,
     ".py": _PYTHON,
-    ".pt2": Backend("pytorch", reentrant=True, module="torch.export", extra="torch", is_graph=True),
+    ".pt2": Backend(
+        "pytorch", reentrant=True, module="torch.export", extra="torch", knows_state=True
+    ),
     ".pt": Backend("pytorch", reentrant=True, module="torch.script", extra="torch"),
 }
 _TENSORFLOW = Backend(
-    "tensorflow", reentrant=True, module="tensorflow.saved_model", extra="tensorflow", is_graph=True
+    "tensorflow",
+    reentrant=True,
+    module="tensorflow.saved_model",
+    extra="tensorflow",
+    knows_state=True,
 )
 TRITON_PYTHON = replace(_PYTHON, module="python.triton.model")
 # Like a graph, a fitted estimator is not changed by predicting: scikit-learn's rules say so.
 _BOOSTER = Backend(
-    "tabular", True, module="tabular.model", extra="tabular", is_graph=True, package="pandas"
+    "tabular", True, module="tabular.model", extra="tabular", knows_state=True, package="pandas"
 )
 _PICKLE = replace(_BOOSTER, reentrant=False, in_worker=True)
 
@@ -146,7 +157,7 @@ def _tabular_backend(path: Path) -> Backend | None:
         from carpool_server.backends.tabular.mlmodel import MlModel
 
         saved = MlModel.read(path)
-        return _BOOSTER if saved.is_booster else replace(_PICKLE, is_graph=bool(saved.flavor))
+        return _BOOSTER if saved.is_booster else replace(_PICKLE, knows_state=bool(saved.flavor))
     suffix = path.suffix.lower()
     if suffix in (".json", ".txt"):  # Most such files are something else.
         return _BOOSTER if may_be_booster(path) else None

@@ -17,6 +17,7 @@ from carpool_server.models.catalog.catalog import Catalog
 from carpool_server.models.discovery.references import TritonReader
 from carpool_server.models.lifecycle.supervisor import TICK_SECONDS, Supervisor
 from carpool_server.models.loading.attempts import LoadHooks, attempt_load
+from carpool_server.models.loading.context import LoadContext
 from carpool_server.models.sources import Source, with_configured
 from carpool_server.serving.registry import Registry, State
 from carpool_server.settings import ConfiguredModel, ServerSettings
@@ -53,16 +54,9 @@ class ModelManager:
         # Guards the catalog. It is taken before the supervisor's lock, never after.
         self._polling = threading.RLock()
         self._catalog = Catalog(settings, flags, config_file, triton, self._after_refresh)
-        hooks, timeout = hooks or LoadHooks(), settings.load_timeout_s
-        load = partial(
-            attempt_load,
-            registry=registry,
-            scheduler=scheduler,
-            hooks=hooks,
-            timeout_s=timeout,
-            cache_dir=settings.cache_dir,
-        )
-        self._supervisor = Supervisor(self._catalog, load, timeout, registry)
+        context = LoadContext(scheduler, registry, settings.load_timeout_s, settings.cache_dir)
+        load = partial(attempt_load, context=context, hooks=hooks or LoadHooks())
+        self._supervisor = Supervisor(self._catalog, load, settings.load_timeout_s, registry)
 
     @property
     def is_loading(self) -> bool:

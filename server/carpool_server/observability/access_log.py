@@ -4,14 +4,14 @@ import logging
 
 from carpool_server.observability.logs import ACCESS_LOG, EACH
 from carpool_server.observability.tracing.sampling import TRACE_PARENT_FORM
-from carpool_server.serving.following import TRACE_PARENT, Ended, Members
+from carpool_server.serving.following import TRACE_PARENT, Ended, Identities
 from carpool_server.serving.request_ids import RequestId, shown_id
 
 logger = logging.getLogger(ACCESS_LOG)
 logger.setLevel(logging.INFO)  # It has its own switch, so `log_level` does not silence it.
 
 
-def log_requests(ended: Ended, members: Members) -> None:
+def log_requests(ended: Ended, identities: Identities) -> None:
     shared: dict[str, object] = {
         "model": ended.model,
         "version": ended.version,
@@ -23,7 +23,7 @@ def log_requests(ended: Ended, members: Members) -> None:
         shared["queue_seconds"] = round(run.queue_seconds, 6)
         shared["compute_seconds"] = round(run.compute_seconds, 6)
         shared["batch_size"] = run.batch_size
-    callers = zip(members.ids(), members.headers(TRACE_PARENT), strict=True)
+    callers = zip(identities.ids(), identities.headers(TRACE_PARENT), strict=True)
     shared[EACH] = [_own_fields(*caller) if any(caller) else {} for caller in callers]
     # Not `info`, which would walk the stack to find this line.
     logger.handle(

@@ -14,7 +14,7 @@ from prometheus_client.utils import floatToGoString
 from carpool_batching import Scheduler
 from carpool_batching.safety import CheckedSession
 from carpool_server.serving.footprint import footprint, resident_bytes
-from carpool_server.serving.histogram import Snapshot
+from carpool_server.serving.histogram import Buckets
 from carpool_server.serving.meters import LATENCY_SPLITS, RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedVersion
@@ -45,7 +45,8 @@ _COUNTERS: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
     ),
 }
 _SEQUENCES = SequenceSettings()
-_LASTING: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
+_GAUGES: dict[str, tuple[str, Callable[[ServedVersion], float]]] = {
+    "queued_rows": ("Rows waiting to run.", ServedVersion.queued_rows),
     "live_sequences": ("Sequences that have started and not ended.", ServedVersion.live_sequences),
     "sequence_state_bytes": ("State kept for sequences.", ServedVersion.sequence_state_bytes),
     "live_streams": ("Requests whose replies are being streamed.", ServedVersion.live_streams),
@@ -68,9 +69,9 @@ class ServerCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         versions = self._registry.served_versions()
         yield from self._requests(versions)
-        yield from _runs(versions)
+        yield from _by_version(versions)
         yield from _reasons(versions)
-        yield from _gauges(versions)
+        yield _worker_memory(versions)
         yield from self._pools()
         yield self._states()
         yield from self._rollouts()
@@ -159,22 +160,23 @@ class ServerCollector(Collector):
         return states
 
 
-def add_histogram(family: HistogramMetricFamily, labels: Sequence[str], values: Snapshot) -> None:
+def add_histogram(family: HistogramMetricFamily, labels: Sequence[str], values: Buckets) -> None:
     bounds = [*map(floatToGoString, values.bounds), "+Inf"]
     family.add_metric(labels, list(zip(bounds, accumulate(values.counts), strict=True)), values.sum)
 
 
-def _runs(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
+def _by_version(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
     for name, text in _HISTOGRAMS.items():
         histogram = HistogramMetricFamily(f"carpool_{name}", text, labels=_VERSION)
         for version in versions:
             add_histogram(histogram, _labels(version), getattr(version.meters, name).snapshot())
         yield histogram
-    for name, (text, read) in _COUNTERS.items():
-        counter = CounterMetricFamily(f"carpool_{name}", text, labels=_VERSION)
-        for version in versions:
-            counter.add_metric(_labels(version), read(version))
-        yield counter
+    for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+        for name, (text, read) in table.items():
+            family = kind(f"carpool_{name}", text, labels=_VERSION)
+            for version in versions:
+                family.add_metric(_labels(version), read(version))
+            yield family
 
 
 def _reasons(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
@@ -191,23 +193,16 @@ def _reasons(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
     yield from (batches, drops)
 
 
-def _gauges(versions: Sequence[ServedVersion]) -> Iterator[Metric]:
-    queued = GaugeMetricFamily("carpool_queued_rows", "Rows waiting to run.", labels=_VERSION)
+def _worker_memory(versions: Sequence[ServedVersion]) -> Metric:
     memory = GaugeMetricFamily(
         "carpool_worker_resident_memory_bytes",
         "Resident memory of a version's worker processes.",
         labels=_VERSION,
     )
     for version in versions:
-        queued.add_metric(_labels(version), version.queued_rows())
         if resident := sum(map(resident_bytes, version.worker_pids())):
             memory.add_metric(_labels(version), resident)
-    yield from (queued, memory)
-    for name, (text, read) in _LASTING.items():
-        gauge = GaugeMetricFamily(f"carpool_{name}", text, labels=_VERSION)
-        for version in versions:
-            gauge.add_metric(_labels(version), read(version))
-        yield gauge
+    return memory
 
 
 def _checked(version: ServedVersion) -> list[CheckedSession]:

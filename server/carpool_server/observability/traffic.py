@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Generic, NamedTuple, TypeVar
 
-from carpool_server.serving.histogram import Snapshot
+from carpool_server.serving.histogram import Buckets
 from carpool_server.serving.meters import VersionMeters
 
 TICK_SECONDS = 2
@@ -46,7 +46,7 @@ class Recent(NamedTuple):
 
 
 class _Totals(NamedTuple):
-    latency: Snapshot | None = None
+    latency: Buckets | None = None
     requests: int = 0
     failures: int = 0
     runs: int = 0
@@ -87,6 +87,6 @@ def _totals(meters: VersionMeters) -> _Totals:
     by_api = list(meters.requests.values())
     if not by_api:
         return _Totals()
-    latency = reduce(Snapshot.plus, (meter.latency.snapshot() for meter in by_api))
+    latency = reduce(Buckets.plus, (meter.latency.snapshot() for meter in by_api))
     failures, sizes = meters.requests.failures(), meters.batch_size.snapshot()
     return _Totals(latency, latency.total + failures, failures, sizes.total, sizes.sum)

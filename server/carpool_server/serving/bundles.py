@@ -10,7 +10,7 @@ from carpool_batching.core.bundle import Bundle
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer
 from carpool_batching.core.task import Outcome
-from carpool_server.serving.following import Members, as_caller
+from carpool_server.serving.following import Identities, as_caller
 from carpool_server.serving.gateway import Gateway, Header, Request
 from carpool_server.serving.request_ids import HTTP_HEADER, RequestId
 from carpool_server.serving.served import ServedVersion
@@ -36,8 +36,8 @@ class Requests(Request, Bundle):
     def ids(self) -> Sequence[RequestId]:
         return _ids(self.callers)
 
-    def members(self) -> Members:
-        return Members(self.ids, self.callers.headers)
+    def identities(self) -> Identities:
+        return Identities(self.ids, self.callers.headers)
 
     def complete(self, outcome: Outcome) -> None:
         self._end(outcome, self.route.version)

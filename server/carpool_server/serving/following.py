@@ -39,7 +39,7 @@ class Ended(NamedTuple):
     nodes: Sequence[NodeCall] = ()
 
 
-class Members(NamedTuple):
+class Identities(NamedTuple):
     """Whose they were. Each function gives a value for each of them, until they are answered."""
 
     ids: Callable[[], Sequence[RequestId]]
@@ -47,15 +47,15 @@ class Members(NamedTuple):
 
 
 # Called on any thread. It must neither block nor raise.
-Follower: TypeAlias = Callable[[Ended, Members], None]
+Follower: TypeAlias = Callable[[Ended, Identities], None]
 
 
-def the_caller(request_id: RequestId) -> Members:
+def the_caller(request_id: RequestId) -> Identities:
     """Of the handler that is running. Its headers are copied, so they outlast its call."""
     header = CALLER.get()
     kept = {name: [header(name)] for name in (TRACE_PARENT, TRACE_STATE)}
     ids = [request_id or header(HTTP_HEADER)]
-    return Members(lambda: ids, kept.__getitem__)
+    return Identities(lambda: ids, kept.__getitem__)
 
 
 def knowing_callers(endpoints: Endpoints) -> Endpoints:

@@ -32,7 +32,7 @@ from carpool_batching.wrappers.sequences import Started
 from carpool_server.serving.answer_sizes import declared_bytes
 from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.failures import NO_MODEL, Failures
-from carpool_server.serving.following import Ended, Follower, Members, the_caller
+from carpool_server.serving.following import Ended, Follower, Identities, the_caller
 from carpool_server.serving.meters import RequestMeter, RequestMeters
 from carpool_server.serving.registry import Registry, Share, Unopened
 from carpool_server.serving.request_ids import RequestId, shown_id
@@ -109,7 +109,7 @@ OnDone: TypeAlias = Callable[[Outcome, ServedVersion], object]
 class Request(Task):
     __slots__ = ("caller", "calls", "id", "on_done", "route", "started")
 
-    caller: Members
+    caller: Identities
     """Set only if the gateway has followers."""
     calls: list[NodeCall]
     """Set only by `node_calls`."""
@@ -121,7 +121,7 @@ class Request(Task):
     def ids(self) -> Sequence[RequestId]:
         return [self.id]
 
-    def members(self) -> Members:
+    def identities(self) -> Identities:
         return self.caller
 
     def node_calls(self) -> list[NodeCall] | None:
@@ -173,9 +173,9 @@ class Request(Task):
         ended = Ended(*to, code, started, seconds, run, getattr(self, "calls", ()))
         first = outcome.first if isinstance(outcome, Started) else outcome
         if isinstance(first, Opening):
-            first.watch(partial(route.gateway.tell_of_stream, ended, self.members()))
+            first.watch(partial(route.gateway.tell_of_stream, ended, self.identities()))
         else:
-            route.gateway.tell(ended, self.members())
+            route.gateway.tell(ended, self.identities())
 
     def can_move(self) -> bool:
         return self._successor() is not None
@@ -332,12 +332,12 @@ class Gateway:
             to = api, shown_id(model), number
             self.tell(Ended(*to, error.code, monotonic(), 0.0), the_caller(request_id))
 
-    def tell(self, ended: Ended, members: Members) -> None:
+    def tell(self, ended: Ended, identities: Identities) -> None:
         for follower in self.followers:
-            follower(ended, members)
+            follower(ended, identities)
 
-    def tell_of_stream(self, opened: Ended, members: Members, code: Code | None) -> None:
-        self.tell(opened._replace(code=code, seconds=monotonic() - opened.started), members)
+    def tell_of_stream(self, opened: Ended, identities: Identities, code: Code | None) -> None:
+        self.tell(opened._replace(code=code, seconds=monotonic() - opened.started), identities)
 
     def count_late_failure(
         self, header: Header, error: SessionError, version: ServedVersion, request_id: RequestId

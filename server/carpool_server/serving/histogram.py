@@ -12,7 +12,7 @@ import numpy as np
 _FOLD_AT = 4096
 
 
-class Snapshot(NamedTuple):
+class Buckets(NamedTuple):
     bounds: Sequence[float]
     counts: Sequence[int]
     """For each bound, then for all above the last. They are not cumulative."""
@@ -22,18 +22,18 @@ class Snapshot(NamedTuple):
     def total(self) -> int:
         return sum(self.counts)
 
-    def plus(self, other: "Snapshot") -> "Snapshot":
+    def plus(self, other: "Buckets") -> "Buckets":
         counts = list(map(operator.add, self.counts, other.counts))
-        return Snapshot(self.bounds, counts, self.sum + other.sum)
+        return Buckets(self.bounds, counts, self.sum + other.sum)
 
-    def minus(self, earlier: "Snapshot") -> "Snapshot":
+    def minus(self, earlier: "Buckets") -> "Buckets":
         counts = list(map(operator.sub, self.counts, earlier.counts))
-        return Snapshot(self.bounds, counts, self.sum - earlier.sum)
+        return Buckets(self.bounds, counts, self.sum - earlier.sum)
 
-    def coarser(self, every: int) -> "Snapshot":
+    def coarser(self, every: int) -> "Buckets":
         """Joins each `every` buckets into one. It must divide the number of bounds."""
         counts = [sum(self.counts[i : i + every]) for i in range(0, len(self.counts), every)]
-        return Snapshot(self.bounds[every - 1 :: every], counts, self.sum)
+        return Buckets(self.bounds[every - 1 :: every], counts, self.sum)
 
     def quantile(self, share: float) -> float:
         """As Prometheus estimates it, and so never past the last bound. It must not be empty."""
@@ -63,11 +63,11 @@ class Histogram:
         if len(self._pending) >= _FOLD_AT:
             self.snapshot()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> Buckets:
         with self._lock:
             if values := self._pending[:]:
                 del self._pending[: len(values)]
                 buckets = np.searchsorted(self._bounds, values)
                 self._counts += np.bincount(buckets, minlength=len(self._counts))
                 self._sum += sum(values)
-            return Snapshot(self._bounds, self._counts.tolist(), self._sum)
+            return Buckets(self._bounds, self._counts.tolist(), self._sum)

@@ -32,7 +32,7 @@ from carpool_server.observability.logs import (
 from carpool_server.observability.tracing import sender
 from carpool_server.observability.tracing.sampling import Sampler
 from carpool_server.protocols.tf_serving import messages as tf
-from carpool_server.serving.following import Ended, Members
+from carpool_server.serving.following import Ended, Identities
 from support import lasting, text
 from support.lifecycle import driven, put
 from support.scripted import BLAME, eventually, refusal, request, scripted_server
@@ -384,7 +384,7 @@ def test_the_wait_for_a_load_comes_before_the_run(tmp_path, spans):
 
 def test_a_bundle_has_a_line_for_each_caller_whatever_its_id(access_log, caplog):
     ids, parents = ["a\n\x1b\u2028'", "", b"b"], ["", "", parent(5)["traceparent"]]
-    log_requests(Ended("Run", "m", 1, None, 0.0, 0.5), Members(lambda: ids, lambda _: parents))
+    log_requests(Ended("Run", "m", 1, None, 0.0, 0.5), Identities(lambda: ids, lambda _: parents))
     first, second, third = access_log()
     assert (first.pop("request_id"), int(third.pop("trace_id"), 16)) == (ids[0], 5)
     assert third.pop("request_id")

@@ -13,7 +13,7 @@ from carpool_batching.core.result import CloseReason
 from carpool_client import Client
 from carpool_server.observability.callers import CallerCounts
 from carpool_server.observability.traffic import WINDOW_TICKS, Traffic
-from carpool_server.serving.histogram import Snapshot
+from carpool_server.serving.histogram import Buckets
 from carpool_server.serving.meters import VersionMeters
 from support.kserve import python_model, rest
 from support.models import half_plus_two
@@ -175,6 +175,6 @@ def test_rates_and_percentiles_are_of_the_window_alone():
 
 
 def test_a_snapshots_quantiles_and_coarser_buckets():
-    snapshot = Snapshot((1.0, 2.0, 3.0, 4.0), [2, 0, 4, 2, 2], 30.0)
+    snapshot = Buckets((1.0, 2.0, 3.0, 4.0), [2, 0, 4, 2, 2], 30.0)
     assert [snapshot.quantile(share) for share in (0.1, 0.2, 0.4, 0.99)] == [0.5, 1, 2.5, 4]
     assert snapshot.coarser(2) == ((2.0, 4.0), [2, 6, 2], 30.0)

@@ -8,7 +8,7 @@ from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedSignature, ServedVersion
 
 
-class Fault(NamedTuple):
+class LoadFailure(NamedTuple):
     model: str
     version: int | None
     """`None` for a fault of the model as a whole."""
@@ -27,11 +27,13 @@ class Fault(NamedTuple):
         return f"{self.model} version {self.version} did not load: {self.reason}"
 
 
-def faults(registry: Registry) -> list[Fault]:
+def faults(registry: Registry) -> list[LoadFailure]:
     found = []
     for name, entry in sorted(registry.entries.items()):
         reasons = {None: entry.error} | {n: status.error for n, status in entry.statuses.items()}
-        found += [Fault(name, n, why, entry.takes_requests) for n, why in reasons.items() if why]
+        found += [
+            LoadFailure(name, n, why, entry.takes_requests) for n, why in reasons.items() if why
+        ]
     return found
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from carpool_server.cli.common.summary import Fault, faults, served_versions
+from carpool_server.cli.common.summary import LoadFailure, faults, served_versions
 from carpool_server.dropin.tf_serving.warmup import WARMUP_FILE, replay_records
 from carpool_server.models.lifecycle import model_state
 from carpool_server.models.manager import LoadHooks
@@ -20,7 +20,7 @@ _UNLOAD_SECONDS = 5.0
 
 class DryRun(NamedTuple):
     versions: list[ServedVersion]
-    faults: list[Fault]
+    faults: list[LoadFailure]
     errors: list[str]
     """Those that belong to no model, such as a URL that cannot be fetched."""
     warnings: list[str]

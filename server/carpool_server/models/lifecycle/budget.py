@@ -33,7 +33,7 @@ class _Turn(NamedTuple):
     number: int
 
 
-class Budget:
+class MemoryBudget:
     """`unload_one` unloads the least recently used idle version, and says whether there was one.
 
     It is told whether to spare the most recently used. `may_sleep` lists all that it could unload

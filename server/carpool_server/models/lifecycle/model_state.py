@@ -11,7 +11,7 @@ from time import monotonic
 
 from carpool_server.backends import LoadError
 from carpool_server.models.lifecycle.class_names import NamesByVersion
-from carpool_server.models.lifecycle.traffic import Traffic
+from carpool_server.models.lifecycle.traffic import TrafficSplit
 from carpool_server.models.lifecycle.version_state import VersionState
 from carpool_server.models.loading.attempts import FilesChanging
 from carpool_server.models.loading.pipelines import WaitingForModels
@@ -47,7 +47,7 @@ class ModelState:
         self._versions: dict[int, VersionState] = {}
         self._chosen = Selection()
         self._tryouts: dict[int | str, Tryout] = {}
-        self._traffic = Traffic(name, on_step_due)
+        self._traffic = TrafficSplit(name, on_step_due)
         self._observed: Offer | None = None  # `offer`, before each version got its class names.
         self._names = NamesByVersion()
         self._told_of_names: list[int] = []

@@ -16,7 +16,7 @@ from carpool_batching.core.cpus import usable_cpus
 from carpool_server.backends import LoadError
 from carpool_server.common.names import listed
 from carpool_server.models.catalog.catalog import Catalog
-from carpool_server.models.lifecycle.budget import PATIENCE_SECONDS, Budget
+from carpool_server.models.lifecycle.budget import PATIENCE_SECONDS, MemoryBudget
 from carpool_server.models.lifecycle.change_log import log_changes
 from carpool_server.models.lifecycle.memory import Sweeper, mapping_large_blocks
 from carpool_server.models.lifecycle.model_state import ModelState
@@ -58,9 +58,9 @@ class Supervisor:
         self._unloads = Workers("carpool-unload", size=4)
         self._openings = Workers("carpool-wake", size=2)
         self._sweeper = Sweeper(self.stopping)
-        self._budget: Budget | None = None
+        self._budget: MemoryBudget | None = None
         if limit := registry.memory_budget:
-            self._budget = Budget(
+            self._budget = MemoryBudget(
                 *(limit, self._used, self._unload_one),
                 *(lambda: [copy for _, copy in self._may_sleep()], self.stopping),
             )

@@ -12,7 +12,7 @@ from carpool_server.settings import VersionSettings
 logger = logging.getLogger(__name__)
 
 
-class Traffic:
+class TrafficSplit:
     """A version stays withdrawn until the weights change, or what it is made from does."""
 
     def __init__(self, name: str, on_verdict: Callable[[], object]) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from carpool_batching import Scheduler, SessionError
+from carpool_batching import SessionError
 from carpool_server.backends import LoadError
 from carpool_server.models.discovery.scanner import look_again
+from carpool_server.models.loading.context import LoadContext
 from carpool_server.models.loading.loader import load_version
 from carpool_server.models.loading.pipelines import WaitingForModels, load_pipeline, seek_an_answer
 from carpool_server.models.recipes import Recipe
-from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 
@@ -38,18 +38,13 @@ class FilesChanging(LoadError):
 
 
 def attempt_load(
-    recipe: Recipe,
-    registry: Registry,
-    scheduler: Scheduler,
-    hooks: LoadHooks,
-    timeout_s: float,
-    cache_dir: Path | None = None,
+    recipe: Recipe, context: LoadContext, hooks: LoadHooks
 ) -> tuple[ServedVersion, Recipe] | LoadError:
     """Gives the version, and the recipe with the files as they were when it had loaded.
 
     It never raises. The error that it gives is a new one, without frames to keep a model alive.
     """
-    load = partial(_load, recipe, registry, scheduler, hooks, timeout_s, cache_dir)
+    load = partial(_load, recipe, context, hooks)
     try:
         return _from_still_files(load, recipe) if recipe.found.path else (load(), recipe)
     except WaitingForModels as error:
@@ -87,15 +82,8 @@ def _from_still_files(
     raise LoadError("its files changed while it loaded, as if they were still being copied")
 
 
-def _load(
-    recipe: Recipe,
-    registry: Registry,
-    scheduler: Scheduler,
-    hooks: LoadHooks,
-    timeout_s: float,
-    cache_dir: Path | None,
-) -> ServedVersion:
-    name, number, found = recipe.name, recipe.number, recipe.found
+def _load(recipe: Recipe, context: LoadContext, hooks: LoadHooks) -> ServedVersion:
+    name, number, found, registry = recipe.name, recipe.number, recipe.found, context.registry
     settings = recipe.settings.model_copy(update={"class_names": recipe.class_names})
     settings = hooks.version_settings(settings, found.folder)
     replaces = any(version.name == name for version in registry.served_versions())
@@ -107,16 +95,13 @@ def _load(
             number,
             found.path,
             settings,
-            scheduler,
-            timeout_s,
-            replaces and not asleep,
-            found.owns_folder,
-            cache_dir,
-            asleep,
-            registry,
+            context,
+            seek_an_answer=replaces and not asleep,
+            owns_folder=found.owns_folder,
+            asleep=asleep,
         )
     else:
-        served = load_pipeline(name, number, settings, registry, scheduler)
+        served = load_pipeline(name, number, settings, registry, context.scheduler)
         if replaces:
             seek_an_answer(served, registry)
     try:

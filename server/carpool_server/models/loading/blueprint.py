@@ -47,14 +47,14 @@ class Blueprint:
 
     @classmethod
     def of(
-        cls, own: SessionSpec, settings: ModelSettings, among_many: bool, is_graph: bool = False
+        cls, own: SessionSpec, settings: ModelSettings, among_many: bool, knows_state: bool = False
     ) -> Self:
         settings = with_scalars_reshaped(settings, own)
         spec = declared_spec(own, settings)
         options = _batching_options(settings.batching, spec if among_many else None, most_rows(own))
         options = replace(options, shared_inputs=_shared_inputs(spec, settings.batching))
         # Nothing shows what a custom operator does.
-        effect_free = is_graph and not (spec.stateful or settings.execution.imports)
+        effect_free = knows_state and not (spec.stateful or settings.execution.imports)
         return cls(settings, own, spec, options, among_many, effect_free)
 
     def in_mode(self, mode: Mode, note: str, verdict: Verdict | None = None) -> Self:

@@ -26,11 +26,11 @@ from carpool_server.backends.backend import TRITON_PYTHON
 from carpool_server.backends.cuda_faults import CudaWatch
 from carpool_server.backends.files import ModelFiles, load_copy
 from carpool_server.models.loading.background import in_background
+from carpool_server.models.loading.context import LoadContext
 from carpool_server.models.loading.declared import model_side
 from carpool_server.models.loading.samples import sample_by_column
 from carpool_server.models.loading.snapshot import Snapshot
 from carpool_server.serving.listed.link import Link
-from carpool_server.serving.registry import Registry
 from carpool_server.settings import ModelSettings
 
 logger = logging.getLogger(__name__)
@@ -47,28 +47,24 @@ class Copies:
         path: Path,
         backend: Backend,
         settings: ModelSettings,
-        pool: PoolOptions,
-        start_timeout: float | None,
+        context: LoadContext,
         owns_folder: bool = False,
-        cache_dir: Path | None = None,
-        registry: Registry | None = None,
     ) -> None:
         execution = settings.execution
+        pool = context.scheduler.pool(execution.pool).options
         self._name = name
         self._path = path
         self._owns_folder = owns_folder
-        self._cache_dir = cache_dir
+        self._context = context
         self._files = ModelFiles(path)
         self._snapshot: Snapshot | None = None
         self._backend = backend
         self._settings = settings
-        self._start_timeout = start_timeout
         self._isolated = execution.isolation == "process" or (
             execution.isolation is None and backend.in_worker
         )
         self.links: list[Link] = []
         """For each worker of a model for Triton's Python backend, which always has workers."""
-        self._registry = registry or Registry()
         self._isolated |= backend is TRITON_PYTHON
         self._intra_op_threads = execution.intra_op_threads or pool.intra_op_threads
         self._instances = execution.instances or self._default_instances(pool)
@@ -208,7 +204,7 @@ class Copies:
 
     def _start_workers(self, devices: Sequence[str]) -> None:
         if self._backend is TRITON_PYTHON:
-            self.links = [Link(self._name, self._registry) for _ in devices]
+            self.links = [Link(self._name, self._context.registry) for _ in devices]
         starts = [in_background(partial(self._start_worker, *each)) for each in enumerate(devices)]
         self.workers = [start.result() for start in starts if start.exception() is None]
         self._copies = [worker.sessions for worker in self.workers]
@@ -227,7 +223,7 @@ class Copies:
             name=self._name,
             aside=self.links[place].attach if self.links else None,
             run_timeout=self._settings.execution.run_timeout_s,
-            start_timeout=self._start_timeout,
+            start_timeout=self._context.timeout_s,
             intra_op_threads=self._intra_op_threads,
         )
 
@@ -249,7 +245,7 @@ class Copies:
             stateful=bool(settings.execution.stateful),
             triton_config=settings.triton.config,
             text=settings.text,
-            cache_dir=self._cache_dir,
+            cache_dir=self._context.cache_dir,
             frozen=self._files.frozen,
         )
 

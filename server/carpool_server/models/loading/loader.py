@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from carpool_batching import Instances, Scheduler, Session, SessionError, Verdict
+from carpool_batching import Instances, Session, SessionError, Verdict
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError, backend_for
 from carpool_server.models.loading.blueprint import Blueprint
 from carpool_server.models.loading.class_names import with_fitting_names
+from carpool_server.models.loading.context import LoadContext
 from carpool_server.models.loading.copies import Copies
 from carpool_server.models.loading.declared import check_names, with_room_for_tables
 from carpool_server.models.loading.lasting import by_instance, with_sequences
@@ -18,7 +19,6 @@ from carpool_server.models.loading.listed import listed_signature
 from carpool_server.models.loading.modes import choose_mode, mode_for
 from carpool_server.models.loading.rehearsal import rehearse
 from carpool_server.serving.meters import VersionMeters
-from carpool_server.serving.registry import Registry
 from carpool_server.serving.served import ServedSignature, ServedVersion
 from carpool_server.settings import ModelSettings, SettingsError
 
@@ -30,49 +30,35 @@ def load_version(
     number: int,
     path: Path,
     settings: ModelSettings,
-    scheduler: Scheduler,
-    timeout_s: float | None = None,
+    context: LoadContext,
+    *,
     seek_an_answer: bool = False,
     owns_folder: bool = False,
-    cache_dir: Path | None = None,
     asleep: ServedVersion | None = None,
-    registry: Registry | None = None,
 ) -> ServedVersion:
     """Loads, checks and warms it. If it raises `LoadError`, it leaves nothing behind.
 
-    A worker process that takes `timeout_s` to load is killed. A thread cannot be. What was counted
-    and found of `asleep`, which had the same files and settings, carries over.
+    What was counted and found of `asleep`, which had the same files and settings, carries over.
     """
-    backend = backend_for(path, settings)
+    backend, scheduler = backend_for(path, settings), context.scheduler
     meters, known = (asleep.meters, asleep.verdicts) if asleep else (VersionMeters(), {})
     if backend.name == "tabular":
         settings = with_room_for_tables(settings)
     with ExitStack() as on_failure:
 
         def load(settings: ModelSettings) -> tuple[Copies, dict[str, Blueprint]]:
-            copies = Copies(
-                name,
-                path,
-                backend,
-                settings,
-                pool.options,
-                timeout_s,
-                owns_folder,
-                cache_dir,
-                registry,
-            )
+            copies = Copies(name, path, backend, settings, context, owns_folder)
             on_failure.callback(copies.close)
             copies.load()
             specs = copies.specs
             check_names(settings, list(specs.values()))
             return copies, {
-                key: Blueprint.of(spec, settings, len(specs) > 1, backend.is_graph)
+                key: Blueprint.of(spec, settings, len(specs) > 1, backend.knows_state)
                 for key, spec in specs.items()
                 if not copies.links
             }
 
         try:
-            pool = scheduler.pool(settings.execution.pool)
             copies, drafts = load(settings)
             blueprints = rehearse(copies, drafts, settings, seek_an_answer, known) if drafts else {}
             meters.has_answered |= copies.answered
@@ -87,8 +73,8 @@ def load_version(
                     blueprints[key] = _as_stateful(draft, copies.session(key), min(unsteady))
                 logger.info("Model %s version %d is taken to be stateful", name, number)
             title, instances = f"Model {name} version {number}", Instances(copies.runs_at_once)
-            queueing = {"scheduler": scheduler, "pool": pool.name, "instances": instances}
-            queueing["observer"] = meters
+            queueing = {"scheduler": scheduler, "pool": settings.execution.pool}
+            queueing |= {"instances": instances, "observer": meters}
             signatures = {}
             verdicts = {key: each.verdict for key, each in blueprints.items() if each.verdict}
             if copies.links:

@@ -18,7 +18,7 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from carpool_server.observability.tracing.sampling import Sampled, Sampler
-from carpool_server.serving.following import TRACE_PARENT, TRACE_STATE, Ended, Members
+from carpool_server.serving.following import TRACE_PARENT, TRACE_STATE, Ended, Identities
 from carpool_server.serving.request_ids import shown_id
 
 logger = logging.getLogger(__name__)
@@ -49,15 +49,15 @@ class Tracing(Collector):
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="carpool-traces", daemon=True)
 
-    def follow(self, ended: Ended, members: Members) -> None:
-        parents = members.headers(TRACE_PARENT)
+    def follow(self, ended: Ended, identities: Identities) -> None:
+        parents = identities.headers(TRACE_PARENT)
         if not (chosen := self._sampler.choose(parents)):
             return
         if len(self._waiting) >= MOST_WAITING_REQUESTS:
             with self._lock:
                 self._dropped += len(chosen)
             return
-        ids, states = members.ids(), members.headers(TRACE_STATE) if any(parents) else parents
+        ids, states = identities.ids(), identities.headers(TRACE_STATE) if any(parents) else parents
         for place in chosen:
             state = states[place] if len(states[place]) <= _LONGEST_STATE else ""
             parent = parents[place][:_LONGEST_STATE]

@@ -6,7 +6,7 @@ from typing import Any
 from aiohttp import web
 
 from carpool_server.protocols.text import cohere, openai, tei
-from carpool_server.protocols.text.catalog import Catalog
+from carpool_server.protocols.text.catalog import TextModels
 from carpool_server.protocols.text.exchange import Codec, ErrorShape, Exchange, Routes
 from carpool_server.protocols.text.model_list import ModelList
 from carpool_server.serving.gateway import Gateway
@@ -46,7 +46,7 @@ def endpoints(gateway: Gateway, health: Health, max_request_bytes: int) -> Endpo
 def with_model_list(gateway: Gateway, tf_serving: Endpoints) -> Endpoints:
     """OpenAI's `/v1/models` is at the same paths as TF Serving's, so one reply serves both."""
     (others,) = (route.handler for route in tf_serving.http if route.path.startswith("/v1/"))
-    models = ModelList(Catalog(gateway.registry), others)
+    models = ModelList(TextModels(gateway.registry), others)
     routes = [
         web.get("/v1/models", models.all, allow_head=False),
         web.get("/v1/models/{name:.+}", models.one, allow_head=False),

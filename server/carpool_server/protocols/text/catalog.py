@@ -24,7 +24,7 @@ class TextModel(NamedTuple):
         return next((cls(version, spec) for spec in specs if isinstance(spec, TextSpec)), None)
 
 
-class Catalog:
+class TextModels:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 

@@ -17,7 +17,7 @@ from carpool_server.protocols.common.json_body import dumps, off_loop, parse_obj
 from carpool_server.protocols.common.limits import check_decoded_size
 from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.text import fields
-from carpool_server.protocols.text.catalog import TASKS, Catalog, TextModel
+from carpool_server.protocols.text.catalog import TASKS, TextModel, TextModels
 from carpool_server.protocols.text.errors import BadField
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.registry import Unopened
@@ -46,7 +46,7 @@ class Answer(NamedTuple):
 class Routes:
     def __init__(self, gateway: Gateway, max_request_bytes: int) -> None:
         self.gateway = gateway
-        self.catalog = Catalog(gateway.registry)
+        self.catalog = TextModels(gateway.registry)
         self.max_request_bytes = max_request_bytes
 
     def handler(self, api: str, codec: Codec, as_response: ErrorShape) -> Handler:

@@ -11,14 +11,14 @@ from aiohttp.typedefs import Handler
 from carpool_batching import SessionError
 from carpool_server.protocols.common.json_body import dumps, json_response
 from carpool_server.protocols.text import openai
-from carpool_server.protocols.text.catalog import Catalog
+from carpool_server.protocols.text.catalog import TextModels
 from carpool_server.serving.registry import Unopened
 
 _HUB_NAME = re.compile(r"[^/:]+/(?!metadata$)[^/:]+", re.IGNORECASE)
 
 
 class ModelList:
-    def __init__(self, catalog: Catalog, tf_serving: Handler) -> None:
+    def __init__(self, catalog: TextModels, tf_serving: Handler) -> None:
         self._catalog = catalog
         self._tf_serving = tf_serving
         self._started = int(time.time())

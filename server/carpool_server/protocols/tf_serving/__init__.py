@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from carpool_server.protocols.tf_serving.front import Front, Options
 from carpool_server.protocols.tf_serving.grpc_service import grpc_endpoints
 from carpool_server.protocols.tf_serving.rest import rest_routes
+from carpool_server.protocols.tf_serving.shared import Options, Shared
 from carpool_server.serving.gateway import Gateway
 from carpool_server.transports.calls import Endpoints
 
@@ -14,6 +14,6 @@ __all__ = ["Options", "endpoints"]
 def endpoints(
     gateway: Gateway, reload_config: Callable[[bytes], bytes], options: Options
 ) -> Endpoints:
-    front = Front(gateway, options)
-    grpc = grpc_endpoints(front, reload_config)
-    return Endpoints.union([grpc, Endpoints(http=rest_routes(front))])
+    shared = Shared(gateway, options)
+    grpc = grpc_endpoints(shared, reload_config)
+    return Endpoints.union([grpc, Endpoints(http=rest_routes(shared))])

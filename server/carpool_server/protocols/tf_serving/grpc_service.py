@@ -18,13 +18,13 @@ from carpool_server.protocols.tf_serving.examples import (
     Method,
     read_examples,
 )
-from carpool_server.protocols.tf_serving.front import Front, TfQuestion
 from carpool_server.protocols.tf_serving.multi_inference import (
     InferenceTask,
     read_tasks,
     submit_together,
 )
 from carpool_server.protocols.tf_serving.predict import PredictDecoder
+from carpool_server.protocols.tf_serving.shared import Shared, TfQuestion
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.registry import NotLoaded, UnknownVersion, Unopened
 from carpool_server.serving.served import ServedVersion
@@ -32,8 +32,8 @@ from carpool_server.transports.calls import Call, Endpoints, UnaryHandler
 from carpool_server.transports.errors import for_the_caller
 
 
-def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> Endpoints:
-    inference = _Inference(front)
+def grpc_endpoints(shared: Shared, reload_config: Callable[[bytes], bytes]) -> Endpoints:
+    inference = _Inference(shared)
     prediction = f"/{messages.PREDICTION_SERVICE.full_name}/"
     model = f"/{messages.MODEL_SERVICE.full_name}/"
     reload = model + "HandleReloadConfigRequest"
@@ -42,17 +42,17 @@ def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> End
         apis.REGRESS: partial(inference.on_examples, REGRESSION),
         apis.MULTI_INFERENCE: inference.multi_inference,
     }
-    predict: UnaryHandler = partial(answer_with, PredictDecoder(front).decode)
-    if front.options.check_method_names:
-        predict = partial(_once_open, front, predict)
+    predict: UnaryHandler = partial(answer_with, PredictDecoder(shared).decode)
+    if shared.options.check_method_names:
+        predict = partial(_once_open, shared, predict)
     return Endpoints(
         hot={
             prediction + apis.PREDICT: predict,
-            **{prediction + api: partial(_once_open, front, h) for api, h in methods.items()},
+            **{prediction + api: partial(_once_open, shared, h) for api, h in methods.items()},
         },
         cold={
-            prediction + apis.METADATA: partial(_metadata, front),
-            model + apis.STATUS: partial(_status, front),
+            prediction + apis.METADATA: partial(_metadata, shared),
+            model + apis.STATUS: partial(_status, shared),
             reload: reload_config,
         },
         services=[messages.PREDICTION_SERVICE, messages.MODEL_SERVICE],
@@ -61,7 +61,7 @@ def grpc_endpoints(front: Front, reload_config: Callable[[bytes], bytes]) -> End
 
 
 def _once_open(
-    front: Front, handler: UnaryHandler, call: Call, payload: bytes
+    shared: Shared, handler: UnaryHandler, call: Call, payload: bytes
 ) -> CancellationToken | None:
     """For a method that needs the model's signatures to read its request."""
 
@@ -72,7 +72,7 @@ def _once_open(
     def resume(task: Task) -> None:
         if work := handler(call, payload):
             task.on_cancel(work.cancel)
-        front.gateway.wake()
+        shared.gateway.wake()
 
     try:
         return handler(call, payload)
@@ -84,25 +84,25 @@ def _once_open(
 
 
 class _Inference:
-    def __init__(self, front: Front) -> None:
-        self._front = front
-        self._options = front.options
-        self._submit = front.gateway.submit
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._options = shared.options
+        self._submit = shared.gateway.submit
 
     def on_examples(self, method: Method, call: Call, payload: bytes) -> CancellationToken:
         header = unnamed(method.api)
-        with self._front.arrival(header) as arrival:
+        with self._shared.arrival(header) as arrival:
             request: Any = wire.parse(method.request, payload)
             arrival.header = header = header_for(method.api, request)
-            fetches = self._front.fetches(self._front.resolve(header), header.signature, method)
+            fetches = self._shared.fetches(self._shared.resolve(header), header.signature, method)
             examples = read_examples(request.input, self._options.max_request_bytes)
         header = header._replace(layout=examples.layout, fetches=fetches)
-        question = _ExamplesQuestion(self._front, header, method, examples.rows)
+        question = _ExamplesQuestion(self._shared, header, method, examples.rows)
         return question.submit(call, examples.buffers, b"")
 
     def multi_inference(self, call: Call, payload: bytes) -> CancellationToken:
         header = unnamed(apis.MULTI_INFERENCE)
-        with self._front.arrival(header) as arrival:
+        with self._shared.arrival(header) as arrival:
             request: Any = wire.parse(messages.MultiInferenceRequest, payload)
             tasks = read_tasks(request)
             arrival.header = header = header_for(header.api, request.tasks[0])
@@ -116,19 +116,19 @@ class _Inference:
             except (NotLoaded, UnknownVersion):
                 continue  # It was replaced after it was looked up, so look again.
             except SessionError as error:
-                raise self._front.failed(header, error, submitted=False) from None
+                raise self._shared.failed(header, error, submitted=False) from None
 
     def _pinned(
         self, header: Header, tasks: Sequence[InferenceTask], examples: Examples
     ) -> list[Header]:
         """A header for each task. They name one version, so a swap cannot come between them."""
         headers = []
-        with self._front.arrival(header) as arrival:
-            share = self._front.gateway.registry.pick(header.model, header.version, header.label)
-            version = share.served if share else self._front.resolve(header)
+        with self._shared.arrival(header) as arrival:
+            share = self._shared.gateway.registry.pick(header.model, header.version, header.label)
+            version = share.served if share else self._shared.resolve(header)
             for signature, method in tasks:
                 arrival.header = header = header._replace(signature=signature)
-                fetches = self._front.fetches(version, signature, method)
+                fetches = self._shared.fetches(version, signature, method)
                 pinned = header._replace(version=version.number, label="", fetches=fetches)
                 headers.append(pinned._replace(layout=examples.layout, picked=header.is_shared_out))
         return headers
@@ -151,7 +151,7 @@ class _Inference:
                     continue
             except Exception as error:
                 outcome = for_the_caller(error)
-            call.fail(self._front.failed(header, outcome, submitted=False))
+            call.fail(self._shared.failed(header, outcome, submitted=False))
             return
         if self._options.metrics:
             self._options.metrics.count_examples(version.name, rows)
@@ -159,8 +159,8 @@ class _Inference:
 
 
 class _ExamplesQuestion(TfQuestion):
-    def __init__(self, front: Front, header: Header, method: Method, rows: int) -> None:
-        super().__init__(front, header)
+    def __init__(self, shared: Shared, header: Header, method: Method, rows: int) -> None:
+        super().__init__(shared, header)
         self._method, self._rows = method, rows
 
     def parts(self, result: Result, version: ServedVersion) -> None:
@@ -176,23 +176,23 @@ def _spec(version: ServedVersion, signature: str) -> dict[str, Any]:
     return model_spec(version.name, version.number, signature or version.default_signature)
 
 
-def _metadata(front: Front, payload: bytes) -> bytes:
+def _metadata(shared: Shared, payload: bytes) -> bytes:
     header = unnamed(apis.METADATA)
     try:
         request: Any = wire.parse(messages.GetModelMetadataRequest, payload)
         header = header_for(header.api, request)
-        front.gateway.registry.open(header.model)
-        response = describe.model_metadata(front.resolve(header), list(request.metadata_field))
+        shared.gateway.registry.open(header.model)
+        response = describe.model_metadata(shared.resolve(header), list(request.metadata_field))
     except SessionError as error:
-        raise front.failed(header, error, submitted=False) from None
+        raise shared.failed(header, error, submitted=False) from None
     return bytes(response.SerializeToString())
 
 
-def _status(front: Front, payload: bytes) -> bytes:
+def _status(shared: Shared, payload: bytes) -> bytes:
     header = unnamed(apis.STATUS)
     try:
         header = header_for(header.api, wire.parse(messages.GetModelStatusRequest, payload))
-        response = describe.model_status(front.gateway.registry, header.model, header.version)
+        response = describe.model_status(shared.gateway.registry, header.model, header.version)
     except SessionError as error:
-        raise front.failed(header, error, submitted=False) from None
+        raise shared.failed(header, error, submitted=False) from None
     return bytes(response.SerializeToString())

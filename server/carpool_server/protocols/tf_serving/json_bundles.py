@@ -11,7 +11,7 @@ from carpool_server.protocols.common.json_templates import JSON, ReplyForm, Slot
 from carpool_server.protocols.common.question import Question
 from carpool_server.protocols.tf_serving import json_tensors
 from carpool_server.protocols.tf_serving.errors import http_status, in_tf_terms
-from carpool_server.protocols.tf_serving.front import Front
+from carpool_server.protocols.tf_serving.shared import Shared
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.calls import Callers, Headers, ReplyPart
@@ -19,10 +19,10 @@ from carpool_server.transports.calls import Callers, Headers, ReplyPart
 
 class PredictJsonQuestion(Question):
     def __init__(
-        self, front: Front, header: Header, reply: Callable[[Result], Any], headers: Headers
+        self, shared: Shared, header: Header, reply: Callable[[Result], Any], headers: Headers
     ) -> None:
-        super().__init__(front.gateway, header)
-        self._front = front
+        super().__init__(shared.gateway, header)
+        self._shared = shared
         self._reply = reply
         self._headers = [JSON, *headers]
         self.http = 200, self._headers
@@ -30,7 +30,11 @@ class PredictJsonQuestion(Question):
     def late(self) -> tuple[float, int, bytes]:
         expired = SessionError(Code.DEADLINE_EXCEEDED, "the deadline passed")
         told = in_tf_terms(expired, self.header, self.gateway.registry, submitted=True)
-        return self._front.options.rest_timeout_s, http_status(told), dumps({"error": told.message})
+        return (
+            self._shared.options.rest_timeout_s,
+            http_status(told),
+            dumps({"error": told.message}),
+        )
 
     def shared_reply(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
         form = _form(result.layout, result.names, self._reply is json_tensors.predictions)
@@ -41,12 +45,12 @@ class PredictJsonQuestion(Question):
 
     def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         if count := len(callers):
-            told = self._front.failed(self.header, error, count=count)
+            told = self._shared.failed(self.header, error, count=count)
             headers = [*self._headers, *more]
             callers.reply([dumps({"error": told.message})], (http_status(told), headers))
 
     def succeeded(self, seconds: float, run: RunMetadata, count: int) -> None:
-        self._front.succeeded(self.header, seconds, run, count)
+        self._shared.succeeded(self.header, seconds, run, count)
 
 
 @lru_cache(maxsize=1024)

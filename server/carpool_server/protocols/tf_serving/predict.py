@@ -12,8 +12,8 @@ from carpool_server.protocols.common.question import named_outputs, starts_of, w
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
 from carpool_server.protocols.tf_serving import tensors
 from carpool_server.protocols.tf_serving.apis import PREDICT, header_for, model_spec, unnamed
-from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front, TfQuestion
 from carpool_server.protocols.tf_serving.messages import PredictRequest, PredictResponse
+from carpool_server.protocols.tf_serving.shared import ANY_METHOD, Shared, TfQuestion
 from carpool_server.serving.served import ServedVersion
 from carpool_server.transports.calls import BundleHandler, Call, ReplyPart
 
@@ -22,8 +22,8 @@ _KEY, _VALUE = 1, 2
 
 
 class PredictDecoder:
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
         tensor = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE)
         # Python clients send `tensor_content`. Most others send `float_val`, which is raw data too.
         fields = [(*tensor, tensors.CONTENT_FIELD), (*tensor, tensors.FLOATS_FIELD)]
@@ -31,14 +31,14 @@ class PredictDecoder:
 
     def _parse(self, payload: bytes) -> Decoded["PredictQuestion"]:
         header = unnamed(PREDICT)
-        with self._front.arrival(header) as arrival:
+        with self._shared.arrival(header) as arrival:
             request: Any = wire.parse(PredictRequest, payload)
             arrival.header = header = header_for(PREDICT, request)
             check_names("output filters", request.output_filter)
-            limit = self._front.options.max_request_bytes
+            limit = self._shared.options.max_request_bytes
             layout, buffers = tensors.read_tensors(request.inputs, limit)
         header = header._replace(layout=layout, fetches=tuple(request.output_filter))
-        return PredictQuestion(self._front, header), buffers, b""
+        return PredictQuestion(self._shared, header), buffers, b""
 
 
 class PredictQuestion(TfQuestion):
@@ -48,23 +48,23 @@ class PredictQuestion(TfQuestion):
 
     @property
     def bundle_handler(self) -> BundleHandler | None:
-        return None if self.front.options.check_method_names else self.take_bundle
+        return None if self.shared.options.check_method_names else self.take_bundle
 
     def submit(self, call: Call, buffers: Sequence[Buffer], request_id: bytes) -> CancellationToken:
-        front, header = self.front, self.header
-        if front.options.check_method_names:
-            with front.arrival(header):
-                front.check_method(front.resolve(header), header.signature, *ANY_METHOD)
+        shared, header = self.shared, self.header
+        if shared.options.check_method_names:
+            with shared.arrival(header):
+                shared.check_method(shared.resolve(header), header.signature, *ANY_METHOD)
         return super().submit(call, buffers, request_id)
 
     def parts(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
-        starts = _starts(result.layout, result.names, self.front.options.as_tensor_content)
+        starts = _starts(result.layout, result.names, self.shared.options.as_tensor_content)
         return [*with_buffers(starts, result), self._ending(version)] if starts else None
 
     def built(self, result: Result, version: ServedVersion) -> Sequence[Buffer]:
         pieces: list[Buffer] = []
         for info, buffer in named_outputs(result):
-            if start := _output_start(info, self.front.options.as_tensor_content):
+            if start := _output_start(info, self.shared.options.as_tensor_content):
                 pieces += (start, buffer)
             else:
                 tensor = tensors.with_typed_data(info, buffer).SerializeToString()

@@ -22,8 +22,8 @@ from carpool_server.protocols.tf_serving import describe, json_tensors, messages
 from carpool_server.protocols.tf_serving.apis import model_spec, unnamed
 from carpool_server.protocols.tf_serving.errors import http_status
 from carpool_server.protocols.tf_serving.examples import CLASSIFICATION, REGRESSION, read_examples
-from carpool_server.protocols.tf_serving.front import ANY_METHOD, Front
 from carpool_server.protocols.tf_serving.json_bundles import PredictJsonQuestion
+from carpool_server.protocols.tf_serving.shared import ANY_METHOD, Shared
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.registry import ModelEntry, Unopened
 from carpool_server.serving.request_ids import HTTP_HEADER
@@ -52,15 +52,15 @@ class _Inference(NamedTuple):
     reply: Callable[[Result], Any]
 
 
-def rest_routes(front: Front) -> list[web.RouteDef]:
-    return [web.route("*", "/v1/{path:.*}", _Rest(front).handle)]
+def rest_routes(shared: Shared) -> list[web.RouteDef]:
+    return [web.route("*", "/v1/{path:.*}", _Rest(shared).handle)]
 
 
 class _Rest:
-    def __init__(self, front: Front) -> None:
-        self._front = front
-        self._options = front.options
-        self._registry = front.gateway.registry
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._options = shared.options
+        self._registry = shared.gateway.registry
         self._teaching = Teaching()
 
     async def handle(self, request: web.Request) -> web.Response:
@@ -79,7 +79,7 @@ class _Rest:
         path = _PATH.fullmatch(request.rel_url.raw_path)
         if not path or request.method != ("POST" if path["verb"] else "GET"):
             error = InvalidInput(f"Malformed request: {request.method} {request.rel_url.raw_path}")
-            raise self._front.failed(unnamed("malformed"), error, submitted=False)
+            raise self._shared.failed(unnamed("malformed"), error, submitted=False)
         header = Header(
             (path["verb"] or path["metadata"] or "status").lower(),
             unquote(path["model"] or ""),
@@ -94,7 +94,7 @@ class _Rest:
                 await self._registry.opened(header.model)
             reply = self._metadata(header) if path["metadata"] else self._status(header)
         except SessionError as error:
-            raise self._front.failed(header, error, submitted=False) from None
+            raise self._shared.failed(header, error, submitted=False) from None
         if self._options.metrics:
             self._options.metrics.count(header, "OK")
         return json_response(reply)
@@ -102,32 +102,32 @@ class _Rest:
     async def _infer(self, header: Header, request: web.Request) -> web.Response:
         started, request_id = monotonic(), request.headers.get(HTTP_HEADER, "")
         lessons = self._teaching.begin(request)
-        with self._front.arrival(header, request_id) as arrival:
+        with self._shared.arrival(header, request_id) as arrival:
             await self._registry.opened(header.model, started + self._options.rest_timeout_s)
-            self._front.resolve(header)  # A body for no model is not worth parsing.
+            self._shared.resolve(header)  # A body for no model is not worth parsing.
             body = await read_body(request)
             kind = request.headers.get(hdrs.CONTENT_TYPE, "")
             header, buffers, reply = await off_loop(len(body), self._read, arrival, kind, body)
         if header.api == "predict":
             cors = list(_CORS_HEADERS.items()) if self._options.allow_cors else []
-            question = PredictJsonQuestion(self._front, header, reply, cors)
+            question = PredictJsonQuestion(self._shared, header, reply, cors)
             await lessons.offer(body, question, partial(self._meaning_of, header))
         del body  # It is many times the size of the tensors, and the wait may be long.
         try:
             deadline = started + self._options.rest_timeout_s
-            run = self._front.gateway.run
+            run = self._shared.gateway.run
             result, _ = await run(header, buffers, deadline, request_id, noting(request))
             size = sum(map(len, result.buffers))
             text = await off_loop(size, lambda: dumps(reply(result)))
         except SessionError as error:
-            raise self._front.failed(header, error) from None
-        self._front.succeeded(header, monotonic() - started, result.metadata)
+            raise self._shared.failed(header, error) from None
+        self._shared.succeeded(header, monotonic() - started, result.metadata)
         return web.Response(body=text, content_type="application/json")
 
     def _read(self, arrival: Arrival, content_type: str, body: bytes) -> _Inference:
         header = arrival.header
         if header.api == "predict" and (
-            spec := upload_spec(self._front.resolve(header), content_type, body)
+            spec := upload_spec(self._shared.resolve(header), content_type, body)
         ):
             layout, buffers = flatten(upload_feeds(content_type, body, spec))
             by_row = all(x.has_rows for x in (*spec.inputs.values(), *spec.outputs.values()))
@@ -144,8 +144,8 @@ class _Rest:
         return Meaning(header.layout, buffers, "", (header, reply))
 
     def _read_predict(self, header: Header, given: dict[str, Any]) -> _Inference:
-        version = self._front.resolve(header)
-        self._front.check_method(version, header.signature, *ANY_METHOD)
+        version = self._shared.resolve(header)
+        self._shared.check_method(version, header.signature, *ANY_METHOD)
         layout, buffers = flatten(json_tensors.read_feeds(given, version, header.signature))
         check_decoded_size(layout, self._options.max_request_bytes)
         reply = json_tensors.predictions if "instances" in given else json_tensors.named_outputs
@@ -153,13 +153,13 @@ class _Rest:
 
     def _read_examples(self, header: Header, given: dict[str, Any]) -> _Inference:
         method, reply = _ON_EXAMPLES[header.api]
-        fetches = self._front.fetches(self._front.resolve(header), header.signature, method)
+        fetches = self._shared.fetches(self._shared.resolve(header), header.signature, method)
         examples = read_examples(json_tensors.read_input(given), self._options.max_request_bytes)
         header = header._replace(layout=examples.layout, fetches=fetches)
         return _Inference(header, examples.buffers, partial(reply, examples.rows))
 
     def _metadata(self, header: Header) -> dict[str, Any]:
-        version = self._front.resolve(header)
+        version = self._shared.resolve(header)
         spec = messages.ModelSpec(**model_spec(version.name, version.number))
         signatures = _as_json(describe.signature_defs(version))
         return {"model_spec": _as_json(spec), "metadata": {describe.SIGNATURE_DEF: signatures}}
@@ -170,7 +170,7 @@ class _Rest:
         number = header.version
         if header.label:
             try:
-                number = self._front.resolve(header).number
+                number = self._shared.resolve(header).number
             except Unopened:
                 self._registry.check_ready(header.model, label=header.label)
                 number = self._registry.entry(header.model).labels.get(header.label)
@@ -184,7 +184,7 @@ class _Rest:
             self._registry.check_ready(model)
         except SessionError:
             return False
-        return not self._front.gateway.draining
+        return not self._shared.gateway.draining
 
 
 def _listed(entry: ModelEntry) -> dict[str, Any]:

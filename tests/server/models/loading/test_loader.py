@@ -12,6 +12,7 @@ from carpool_batching import PoolOptions, Scheduler
 from carpool_client import CarpoolError
 from carpool_server.backends import DEFAULT_SIGNATURE, backend_for
 from carpool_server.models.loading import copies
+from carpool_server.models.loading.context import LoadContext
 from carpool_server.models.loading.loader import load_version
 from carpool_server.settings import ModelSettings
 from support.loading import PythonModel, served
@@ -167,7 +168,9 @@ def test_map_with_a_shared_input(tmp_path):
 def test_max_rows_in_flight(tmp_path):
     settings = {"batching": {"mode": "map", "max_rows_in_flight": 3}}
     path, paused = half_plus_two(tmp_path / "m.onnx", 2), Scheduler({"default": PoolOptions(0)})
-    version = load_version("m", 1, path, ModelSettings.model_validate(settings), paused)
+    version = load_version(
+        "m", 1, path, ModelSettings.model_validate(settings), LoadContext(paused)
+    )
     session = version.signature().session
     session.submit({"x": np.ones((50, 2), np.float32)}, on_done=lambda _: None)
     assert session.queued_rows() == 3
@@ -205,7 +208,9 @@ def test_default_instances_fit_the_cpu_quota(
     monkeypatch.setattr(copies, "usable_cpus", lambda: cpus)
     settings = ModelSettings.model_validate({"execution": execution})
     scheduler = Scheduler({"default": PoolOptions(*pool)})
-    version = load_version("m", 1, half_plus_two(tmp_path / "m.onnx"), settings, scheduler)
+    version = load_version(
+        "m", 1, half_plus_two(tmp_path / "m.onnx"), settings, LoadContext(scheduler)
+    )
     version.close()
     assert version.instances == instances
 
@@ -221,7 +226,9 @@ def test_a_pool_that_declares_intra_op_threads_caps_its_models(tmp_path, pool, t
 def test_onnx_runtimes_memory_arena(tmp_path, execution, is_on):
     settings = ModelSettings.model_validate({"execution": execution})
     path = half_plus_two(tmp_path / "m.onnx", 2)
-    loaded = copies.Copies("m", path, backend_for(path), settings, PoolOptions(1), None)
+    loaded = copies.Copies(
+        "m", path, backend_for(path), settings, LoadContext(Scheduler({"default": PoolOptions(1)}))
+    )
     loaded.load()
     with loaded.session(DEFAULT_SIGNATURE) as session:
         assert session._runtime.get_session_options().enable_cpu_mem_arena is is_on

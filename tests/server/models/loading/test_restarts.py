@@ -8,9 +8,10 @@ import signal
 import numpy as np
 import pytest
 
-from carpool_batching import Code, PoolOptions, SessionError
+from carpool_batching import Code, PoolOptions, Scheduler, SessionError
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError, backend_for
 from carpool_server.models.loading import scratch
+from carpool_server.models.loading.context import LoadContext
 from carpool_server.models.loading.copies import Copies
 from carpool_server.settings import ModelSettings
 from support.backends import write_source
@@ -58,7 +59,14 @@ def sum_of_files(folder):
 @contextlib.contextmanager
 def loaded(path, owns_folder=True, **execution):
     settings = ModelSettings.model_validate({"execution": execution})
-    copies = Copies("m", path, backend_for(path), settings, PoolOptions(1), None, owns_folder)
+    copies = Copies(
+        "m",
+        path,
+        backend_for(path),
+        settings,
+        LoadContext(Scheduler({"default": PoolOptions(1)})),
+        owns_folder,
+    )
     with contextlib.closing(copies):
         copies.load()
         yield copies

@@ -41,7 +41,7 @@ class Options:
     metrics: Recorder | None = None
 
 
-class Front:
+class Shared:
     def __init__(self, gateway: Gateway, options: Options) -> None:
         self.gateway = gateway
         self.options = options
@@ -83,18 +83,18 @@ class Front:
 
 
 class TfQuestion(GrpcQuestion):
-    __slots__ = ("front",)
+    __slots__ = ("shared",)
 
-    def __init__(self, front: Front, header: Header) -> None:
-        super().__init__(front.gateway, header)
-        self.front = front
+    def __init__(self, shared: Shared, header: Header) -> None:
+        super().__init__(shared.gateway, header)
+        self.shared = shared
 
     def told(self, error: SessionError, has_started: bool) -> SessionError:
-        return self.front.failed(self.header, error)
+        return self.shared.failed(self.header, error)
 
     def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         if count := len(callers):
-            callers.fail(*as_status(self.front.failed(self.header, error, count=count)))
+            callers.fail(*as_status(self.shared.failed(self.header, error, count=count)))
 
     def succeeded(self, seconds: float, run: RunMetadata, count: int) -> None:
-        self.front.succeeded(self.header, seconds, run, count)
+        self.shared.succeeded(self.header, seconds, run, count)
