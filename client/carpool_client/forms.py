@@ -98,7 +98,8 @@ def _of_series(column: Any) -> Any:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f":
         return column.to_numpy()
     values = column.astype(str) if column.dtype.kind == "M" else column
-    return values.astype(object).where(column.notna(), None).tolist()
+    gaps = column.array.isna().tolist()
+    return [None if gap else x for x, gap in zip(values.tolist(), gaps, strict=True)]
 
 
 def _array(name: str, value: Any, model: SessionSpec) -> Array:

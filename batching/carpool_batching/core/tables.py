@@ -51,6 +51,8 @@ def inputs_of_table(given: Collection[Any], spec: SessionSpec) -> dict[str, Any]
     While an input is absent they are refused, since one may be that input, misspelt.
     """
     found = match_columns(given, spec.inputs)
+    if not found and len(given) == 1 and _takes_documents(spec):
+        return {MATRIX_INPUT: next(iter(given))}
     absent = [name for name in spec.inputs if name not in found]
     taken = set(found.values()) if absent else given
     others = ", ".join([f"{name!r:.80}" for name in given if name not in taken][:10])
@@ -73,7 +75,24 @@ def columns_of_records(records: Sequence[Any], spec: SessionSpec) -> dict[str, l
             raise InvalidInput(f"record {index} lacks the names {list(records[0])} of the first")
         names.update(record)
     inputs = inputs_of_table(names, spec)
+    if any(len(record) < len(names) for record in records):
+        _refuse_second_spellings(names, inputs)
     return {name: [record.get(key) for record in records] for name, key in inputs.items()}
+
+
+def _refuse_second_spellings(given: Iterable[Any], inputs: Mapping[str, Any]) -> None:
+    """The records that use one would seem to have a gap."""
+    taken = set(inputs.values())
+    alike = {loosely(column): column for column in taken}
+    for name in given:
+        if name not in taken and (other := alike.get(loosely(name))):
+            raise InvalidInput(f"the records have both {other!r:.80} and {name!r:.80}; use one")
+
+
+def _takes_documents(spec: SessionSpec) -> bool:
+    """Such a model never had a name for its one column."""
+    only = spec.inputs.get(MATRIX_INPUT) if spec.is_table and len(spec.inputs) == 1 else None
+    return only is not None and only.dtype == "string" and only.shape == (None,)
 
 
 def with_gaps(values: Any, dtype: str) -> Any:

@@ -42,6 +42,8 @@ def to_array(name: str, value: Any, dtype: str, in_table: bool = False) -> Array
 
     Null is NaN among floats. In a table it is also a gap in text, and true and false are numbers.
     """
+    if dtype == "float64" and type(value) is list and len(value) == 1 and type(value[0]) is float:
+        return np.array(value)  # A column of one record, of which a request has many.
     shape, items, kinds = _flatten(name, value)
     wanted: set[type] = {str, bytes} if dtype in STRING_DTYPES else {int, float}
     if in_table and dtype in STRING_DTYPES and kinds & {NoneType, float}:

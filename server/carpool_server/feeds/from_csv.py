@@ -6,6 +6,7 @@ read as text, and then as its input's dtype.
 
 import csv
 import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -28,6 +29,10 @@ _HEADER_WITHIN_LINES = 50
 _DELIMITERS = ",;\t|"
 # For a file of one column, in which a comma is part of the cell.
 _NO_DELIMITER = "\x1f"
+_A_TOTAL = re.compile(
+    r"\s*((grand )?total[est]*|(gesamt)?summe|gesamt|sum|somme|suma|totaal|合[计計]):?\s*",
+    re.IGNORECASE,
+)
 
 
 class Header(NamedTuple):
@@ -67,7 +72,7 @@ def read_csv(
     csv.field_size_limit(_MOST_CELL_CHARACTERS)
     text = io.TextIOWrapper(stream, "utf-8-sig", newline="")
     start = list(islice(text, _HEADER_WITHIN_LINES))
-    if any("\0" in line for line in start[:2]):
+    if any("\0" in line for line in start[:1]):
         raise InvalidInput("it is not UTF-8 text; save it as CSV in UTF-8")
     header = _find_header(start, names, width)
     return header, _pieces(start[header.lines :], text, header)
@@ -109,16 +114,36 @@ def _find_header(lines: Sequence[str], names: Sequence[str], width: int | None) 
 def _pieces(first: list[str], text: IO[str], header: Header) -> Iterator[Piece]:
     done = header.lines
     lines = first + text.readlines(_PIECE_CHARACTERS)
+    held: Piece | None = None
     while lines:
         count, faults = len(lines), Faults()
         if (columns := _line_by_line(lines, header)) is not None:
             numbers = np.arange(done + 1, done + 1 + count)
         else:
             columns, numbers, faults, count = _row_by_row(lines, text, header, done)
-        if (piece := _without_blank_rows(columns, numbers, faults, header)).lines:
-            yield piece
+        kept = np.zeros(len(numbers), bool)
+        if header.delimiter == _NO_DELIMITER:  # It is how programs tell a gap from a blank line.
+            kept[:] = [lines[n].strip() == '""' for n in (numbers - done - 1).tolist()]
+        if (piece := _without_blank_rows(columns, numbers, faults, header, kept)).lines:
+            if held:
+                yield held
+            held = piece
         done += count
         lines = text.readlines(_PIECE_CHARACTERS)
+    if held:
+        yield _without_total(held)
+
+
+def _without_total(piece: Piece) -> Piece:
+    """A spreadsheet's last row may add up the others, and would be answered like one."""
+    cells = (column[-1].as_py() or "" for column in piece.columns.values())
+    label, *rest = [cell for cell in cells if cell.strip()] or [""]
+    if not (_A_TOTAL.fullmatch(label) and rest and not any(map(str.isalpha, "".join(rest)))):
+        return piece
+    fault = InvalidInput(
+        f"the last row, {label!r}, seems to add up the others; delete it or, if it is data, move it"
+    )
+    return piece._replace(faults={**piece.faults, len(piece.lines) - 1: fault})
 
 
 def _line_by_line(lines: list[str], header: Header) -> list[Any] | None:
@@ -178,8 +203,9 @@ def _row_by_row(
     return columns, np.array(numbers), faults, reader.line_num
 
 
-def _without_blank_rows(columns: list[Any], numbers: Any, faults: Faults, header: Header) -> Piece:
-    kept = np.zeros(len(numbers), bool)
+def _without_blank_rows(
+    columns: list[Any], numbers: Any, faults: Faults, header: Header, kept: Any
+) -> Piece:
     kept[list(faults)] = True
     for cells in columns:
         if kept.all():

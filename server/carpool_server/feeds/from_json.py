@@ -4,9 +4,11 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from carpool_batching import InvalidInput, Tensors
+from carpool_batching.core.tables import loosely
 from carpool_server.common.json_arrays import kind_of, to_array
 from carpool_server.common.json_bytes import decode_b64
 from carpool_server.feeds.form import Block, RowForm, Rows
@@ -74,7 +76,14 @@ def _feeds(value: Any, form: RowForm, carried: dict[str, list[Any]]) -> Tensors:
     """It fills in `carried` first, so that a row that fails still has its id."""
     if not isinstance(value, dict):
         value = {form.only_input(f"a row must be an object, not {kind_of(value)}"): value}
-    inputs, others = form.sort_columns(value)
+    try:
+        inputs, others = form.sort_columns(value)
+    except InvalidInput:
+        with suppress(InvalidInput):
+            names = set(map(loosely, form.spec.inputs))
+            others = form.carried([name for name in value if loosely(name) not in names])
+            carried.update((name, [value[name]]) for name in others)
+        raise
     carried.update((name, [value[name]]) for name in others)
     tensors, is_table = form.spec.inputs, form.spec.is_table
     return {

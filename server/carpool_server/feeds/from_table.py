@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from io import BufferedReader
 from typing import Any, NamedTuple
 
@@ -123,17 +124,33 @@ def parquet_rows(stream: BufferedReader, form: RowForm) -> Rows:
         file = pq.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise _damaged(error) from None
-    table = TableForm(file.schema_arrow.names, form, Notation())
+    counted = _counted_index(file)
+    table = TableForm([*counted, *file.schema_arrow.names], form, Notation())
 
     def pieces() -> Iterator[Piece]:
+        done = 0
         try:
             for batch in file.iter_batches(_PIECE_ROWS, use_threads=False):
+                for name, numbers in counted.items():
+                    batch = batch.append_column(name, pa.array(numbers[done:][: batch.num_rows]))
+                done += batch.num_rows
                 columns = {name: _decoded(batch.column(name)) for name in table.needed}
                 yield Piece(columns, [None] * batch.num_rows)
         except (pa.ArrowException, OSError) as error:
             raise _damaged(error) from None
 
     return Rows((b for piece in pieces() for b in table.blocks(piece)), file.metadata.num_rows)
+
+
+def _counted_index(file: Any) -> dict[str, range]:
+    """pandas saves no column for an index of evenly spaced numbers, even if it is an id."""
+    with suppress(ValueError, TypeError, LookupError):
+        [index] = file.schema_arrow.pandas_metadata["index_columns"]
+        name, numbers = index["name"], range(index["start"], index["stop"], index["step"])
+        is_new = isinstance(name, str) and name not in file.schema_arrow.names
+        if is_new and numbers[file.metadata.num_rows - 1] == numbers[-1]:
+            return {name: numbers}
+    return {}
 
 
 def _by_place(header: Sequence[str], name: str, width: int, form: RowForm) -> list[str]:

@@ -137,3 +137,18 @@ def test_what_is_written_is_read_wherever_the_pieces_end(rows, delimiter, piece)
         patch.setattr(from_csv, "_PIECE_CHARACTERS", piece)
         patch.setattr(from_csv, "_HEADER_WITHIN_LINES", 1)
         assert read(text.getvalue()) == rows
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand total:", "SUMME"])
+def test_a_last_row_of_totals_is_not_answered(label):
+    rows = read(f"id;fee;plan\nTotal;1,5;\n2;1000;a\n{label};1.001,5;\n;;\n")
+    assert rows[:2] == [(1.5, GAP), (1000, "a")]
+    assert rows[2].startswith(f"4: the last row, {label!r}, seems to add up the others")
+
+
+def test_a_last_row_with_other_text_is_data():
+    assert read("id,fee,plan\nTotal,1,a\n") == [(1, "a")]
+
+
+def test_a_quoted_gap_in_the_only_column_is_a_row():
+    assert read('plan\na\n""\n\nb\n', {"plan": TABLE["plan"]}) == [("a",), (GAP,), ("b",)]

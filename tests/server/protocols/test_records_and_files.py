@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import urllib.request
 
 import jsonschema
 import numpy as np
@@ -11,7 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openapi_spec_validator import validate
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
 from tritonclient import grpc as triton
 from urllib3 import encode_multipart_formdata
 
@@ -21,6 +24,7 @@ from carpool_server.protocols.common.uploads import upload_feeds
 from support.command_line import python_model
 from support.servers import http_get, serving
 from support.tabular import NUMBERS, TEXTS, churn, customers, post, records, saved
+from support.text import repository
 
 FRAME = customers(30, seed=2)[0]
 LABELS = churn().predict(FRAME).tolist()
@@ -220,6 +224,55 @@ def test_openapi_is_valid_and_every_example_works(server):
             jsonschema.validate(reply, answer["schema"])
             tried |= set(operation["tags"])
     assert tried == server.registry.entries.keys()
+
+
+@pytest.mark.parametrize(("model", "body"), [("churn", records(FRAME)), ("gaps", [{"x": None}])])
+def test_null_is_a_gap_for_generate_too(server, model, body):
+    replies = [post(server, f"/v2/models/{model}/generate", record)[1] for record in body]
+    assert [x.get("prediction", x.get("y")) for x in replies] == (LABELS if body[1:] else [True])
+
+
+def test_a_refusal_of_a_learned_invocation_is_mlflows(tmp_path):
+    body, column = "assert (x > 0).all()\nreturn {'y': x}", ("float32", (None,))
+    python_model(tmp_path / "m", body, {"x": column}, {"y": column})
+    with serving(tmp_path) as server:
+        replies = [post(server, "/invocations", {"inputs": [n]}) for n in (-1, *range(1, 40), -1)]
+    assert replies[1:-1] == [(200, {"predictions": [n]}) for n in range(1, 40)]
+    assert replies[-1][0] == replies[0][0] != 200
+    assert replies[-1][1]["error_code"] == replies[0][1]["error_code"]
+
+
+def test_a_second_spelling_in_some_records_is_no_gap(server):
+    rows = [{"age": 1, "monthly fee": 2}, {"Age": 1, "monthly fee": 2}]
+    status, reply = post(server, "/models/named/invocations", {"dataframe_records": rows})
+    assert (status, reply["message"]) == (400, "the records have both 'age' and 'Age'; use one")
+
+
+def test_a_model_of_documents_takes_one_column_of_any_name(tmp_path):
+    texts = ["late again", "all fine"]
+    model = make_pipeline(CountVectorizer(), Ridge()).fit(texts, [0, 1])
+    flags = {"execution": {"isolation": "thread"}}
+    with serving(saved(model, tmp_path / "m.joblib"), flags=flags) as server:
+        body = {"dataframe_split": split(pd.DataFrame({"review": texts}))}
+        assert post(server, "/invocations", body)[1]["predictions"] == model.predict(texts).tolist()
+
+
+def test_openapi_has_an_example_for_each_kind_of_model(tmp_path):
+    python_model(tmp_path / "stream", "yield {'y': x}")
+    python_model(tmp_path / "steps", "return {'y': x}", toml="[sequence]\nidle_timeout_s = 60")
+    image, mean = {"x": ("float32", (None, 3, 224, 224))}, {"y": ("float32", (None,))}
+    python_model(tmp_path / "image", "return {'y': x.mean((1, 2, 3))}", image, mean)
+    repository(tmp_path / "text")
+    with serving(tmp_path) as server:
+        document = json.loads(http_get(server, "/openapi.json"))
+        paths = {p: x["post"] for p, x in document["paths"].items() if "post" in x}
+        own = {path: x for path, x in paths.items() if x["tags"] != ["server"]}
+        for path, operation in own.items():
+            example = operation["requestBody"]["content"]["application/json"]["example"]
+            url = f"http://{server.http_address}{path}"
+            with urllib.request.urlopen(url, json.dumps(example).encode(), timeout=30) as reply:
+                assert reply.headers.get_content_type() in operation["responses"]["200"]["content"]
+    assert sorted(x["tags"][0] for x in own.values()) == ["image", "steps", "stream", "text"]
 
 
 def test_records_that_differ_only_in_their_values_each_get_their_own_answer(server):

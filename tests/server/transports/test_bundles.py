@@ -151,6 +151,14 @@ BODIES = {
         "/v1/models/two:predict",
         f'{{"inputs":{{"a":[{p},1],"b":[[{q},2],[3,4]]}}}}',
     ),
+    "invocations": lambda dtype, p, q: (
+        f"/models/{dtype}/invocations",
+        f'{{"dataframe_split":{{"data":[[{p},{q}]]}}}}',
+    ),
+    "invoked by record": lambda _, p, q: (
+        "/models/two/invocations",
+        f'{{"dataframe_records":[{{"b":[{q},7],"a":{p}}}]}}',
+    ),
     "unmerged": lambda _, p, q: ("/v1/models/whole:predict", f'{{"instances":[[{p},{q}]]}}'),
 }
 numbers = st.one_of(

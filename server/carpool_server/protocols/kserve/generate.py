@@ -90,9 +90,15 @@ def _decode(
 ) -> tuple[Inference, list[Buffer], str]:
     request = parse_object(body)
     nested = parameters_of(request, "the request")
-    given = {key: value for key, value in request.items() if value is not None}
+    spec = version.signature(member(nested, "signature", "", "the request")).spec
+    inputs = spec.inputs
+    # Generated clients send null for what they leave out.
+    gaps = {
+        n for n, x in inputs.items() if not x.optional and (spec.is_table or "float" in x.dtype)
+    }
+    gaps -= nested.keys()
+    given = {key: value for key, value in request.items() if value is not None or key in gaps}
     given.pop("parameters", None)
-    inputs = version.signature(member(nested, "signature", "", "the request")).spec.inputs
     request_id = "" if "id" in inputs else member(request, "id", "", "the request")
     if twice := given.keys() & nested.keys() & inputs.keys():
         raise InvalidInput(f"input {min(twice)!r} is given twice")
@@ -104,14 +110,16 @@ def _decode(
                 f"{key[:80]!r} is no input of the model's, and a parameter must be text, a number "
                 f"or a boolean; the inputs are {', '.join(map(repr, inputs))}"
             )
-    layout, buffers = arrange([_tensor(n, x, given[n]) for n, x in inputs.items() if n in given])
+    layout, buffers = arrange(
+        [_tensor(n, x, given[n], spec.is_table) for n, x in inputs.items() if n in given]
+    )
     return interpret(api, to, layout, parameters, ()), buffers, request_id
 
 
-def _tensor(name: str, spec: TensorSpec, value: Any) -> tuple[TensorInfo, Buffer]:
+def _tensor(name: str, spec: TensorSpec, value: Any, in_table: bool) -> tuple[TensorInfo, Buffer]:
     """The last free dimension takes the values, and any other is 1."""
     dtype = "string" if spec.dtype in STRING_DTYPES else spec.dtype
-    array = json_arrays.to_array(name, value, dtype)
+    array = json_arrays.to_array(name, value, dtype, in_table)
     if array.ndim > 1:
         return TensorInfo(name, dtype, array.shape), buffer_of(array)
     sizes = (None,) if spec.shape is None else spec.shape

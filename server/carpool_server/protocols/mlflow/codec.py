@@ -22,9 +22,13 @@ _FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 _PREDICTION = "prediction"
 
 
+def is_csv(content_type: str) -> bool:
+    return content_type.partition(";")[0].strip().lower() in ("text/csv", "application/csv")
+
+
 def read_feeds(content_type: str, body: bytes, version: ServedVersion) -> Tensors:
     spec = version.signature().spec
-    if content_type.partition(";")[0].strip().lower() in ("text/csv", "application/csv"):
+    if is_csv(content_type):
         return _of_csv(body, spec)
     if upload_spec(version, content_type, body):
         return upload_feeds(content_type, body, spec)
@@ -49,9 +53,13 @@ def fetches(spec: SessionSpec) -> tuple[str, ...]:
     return (_PREDICTION,) if spec.is_table and _PREDICTION in spec.outputs else ()
 
 
+def gives_a_frame(result: Result, spec: SessionSpec) -> bool:
+    return spec.is_table and _PREDICTION not in result.names
+
+
 def predictions(result: Result, spec: SessionSpec) -> dict[str, Any]:
     outputs = {name: _json_ready(name, array) for name, array in result.items()}
-    if spec.is_table and _PREDICTION not in outputs:  # The model gave a frame.
+    if gives_a_frame(result, spec):
         rows = range(max(map(len, outputs.values())))
         records = [{n: array_json(n, x[row, ...]) for n, x in outputs.items()} for row in rows]
         return {"predictions": records}

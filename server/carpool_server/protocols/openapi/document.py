@@ -30,6 +30,8 @@ _SUMMARIES = {
     "v2": "The server's name, release and extensions",
     "infer": "Run a request of KServe's v2 protocol",
     "invocations": "Run a request as MLflow's scoring server takes it",
+    "generate": "Run a request of flat JSON",
+    "generate_stream": "Run a request of flat JSON, and stream the replies",
     "stats": "Triton's statistics",
     "config": "The model's Triton configuration",
     "{model}": "Describe a model",
@@ -115,6 +117,8 @@ def _of_model(version: ServedVersion) -> dict[str, Json]:
         return {}
     by_row = bool(spec.inputs) and all(tensor.has_rows for tensor in tensors)
     columns = example_columns(spec)
+    if spec.streams or _has_sequences(version, spec):
+        return _of_lasting(version, spec, columns)
     rows = columns and by_row and [{name: values[0] for name, values in columns.items()}]
     if by_row:
         reply = record({"predictions": listing(outputs_schema(spec, True))})
@@ -133,6 +137,29 @@ def _of_model(version: ServedVersion) -> dict[str, Json]:
     return paths
 
 
+def _has_sequences(version: ServedVersion, spec: SessionSpec) -> bool:
+    return spec.takes_sequence_id or version.settings.sequence is not None
+
+
+def _of_lasting(version: ServedVersion, spec: SessionSpec, columns: Json | None) -> dict[str, Json]:
+    """A model that streams or keeps sequences, which `predict` cannot do."""
+    schema, example = inputs_schema(spec, False), columns
+    if _has_sequences(version, spec):
+        flags = {name: {"type": "boolean"} for name in ("sequence_start", "sequence_end")}
+        step = record({"sequence_id": {"type": ["string", "integer"]}, **flags})
+        schema["properties"]["parameters"] = step | {"required": ["sequence_id"]}
+        schema["required"].append("parameters")
+        whole = {"sequence_id": "example", **dict.fromkeys(flags, True)}
+        example = None if columns is None else {**columns, "parameters": whole}
+    reply = record({n: {"description": f"{x}, flattened"} for n, x in spec.outputs.items()}, False)
+    operation = _described(version, schema, example, reply)
+    if spec.streams:
+        events = {"type": "string", "description": "An event for each reply, with its outputs"}
+        operation["responses"]["200"]["content"] = {"text/event-stream": {"schema": events}}
+    verb = "generate_stream" if spec.streams else "generate"
+    return {f"/v2/models/{version.name}/{verb}": {"post": operation}}
+
+
 def _invocations(version: ServedVersion, spec: SessionSpec, rows: object) -> Json:
     only = replace(spec, outputs={"prediction": spec.outputs["prediction"]})
     reply = record({"predictions": outputs_schema(only, False)})
@@ -145,7 +172,11 @@ def _invocations(version: ServedVersion, spec: SessionSpec, rows: object) -> Jso
 def _operation(
     version: ServedVersion, key: str, schema: Json, example: object, reply: Json
 ) -> Json:
-    content = {"schema": record({key: schema}), **({"example": {key: example}} if example else {})}
+    return _described(version, record({key: schema}), example and {key: example}, reply)
+
+
+def _described(version: ServedVersion, schema: Json, example: object, reply: Json) -> Json:
+    content = {"schema": schema, **({"example": example} if example else {})}
     answer = {"description": "The answers", "content": {"application/json": {"schema": reply}}}
     return {
         "tags": [version.name],

@@ -14,8 +14,9 @@ from carpool_server.protocols.common.json_body import dumps
 
 Json = dict[str, Any]
 
-# An image's values would make the document too long for the tools that show it.
-_MOST_EXAMPLE_VALUES = 2**14
+_MOST_EXAMPLE_VALUES = 2**20
+# Past this, as for an image, floats are written as whole numbers, at a tenth of the length.
+_MOST_EXACT_VALUES = 2**14
 _B64 = {"type": "object", "properties": {"b64": {"type": "string"}}, "required": ["b64"]}
 
 
@@ -57,6 +58,8 @@ def example_columns(spec: SessionSpec) -> Json | None:
 def _plain(name: str, array: Any) -> Any:
     if array.dtype.kind == "O":
         return np.fromiter(map(as_text_or_b64, array.flat), object).reshape(array.shape).tolist()
+    if array.dtype.kind == "f" and array.size > _MOST_EXACT_VALUES:
+        return np.nan_to_num(array).round().astype(int).tolist()
     return json.loads(dumps(array_json(name, array)), parse_constant=lambda _: None)
 
 

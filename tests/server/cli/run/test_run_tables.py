@@ -13,6 +13,7 @@ from sklearn.linear_model import Ridge
 
 from carpool_batching import InvalidInput, SessionSpec, TensorSpec
 from carpool_server.cli.run import to_table
+from carpool_server.feeds import from_table
 from carpool_server.feeds.form import JobForm
 from support.command_line import carpool, mistake, python_model
 from support.loading import PythonModel
@@ -168,3 +169,18 @@ def test_a_column_like_an_optional_input_is_not_carried_unasked():
     assert form.sort_columns(["id", "x", "sale"]) == ({"x": "x"}, ["id", "sale"])
     with pytest.raises(InvalidInput, match=r"unknown input 'scael'.*--keep"):
         form.sort_columns(["x", "scael"])
+
+
+def test_an_id_that_pandas_saved_as_a_range_is_carried(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(from_table, "_PIECE_ROWS", 4)
+    MATRIX[:10].set_index(pd.RangeIndex(100, 120, 2, name="customer")).to_parquet("in.parquet")
+    run("named", "in.parquet", "out.csv")
+    assert pd.read_csv("out.csv").customer.tolist() == list(range(100, 120, 2))
+
+
+def test_a_record_that_lacks_an_input_keeps_its_id(run, tmp_path):
+    rows = [{"id": "007", "age": 1, "monthly fee": 2}, {"id": "008", "age": 1}]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    run("named", "in.json", "out.csv")
+    answers = pd.read_csv("out.csv", dtype=str)
+    assert (answers.id.tolist(), answers.error.notna().tolist()) == (["007", "008"], [False, True])
