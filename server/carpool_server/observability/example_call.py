@@ -55,9 +55,9 @@ def example_call(versions: Sequence[ServedVersion], url: str) -> list[str]:
     return []
 
 
-def example_for_the_page(version: ServedVersion, is_only: bool) -> dict[str, Any] | None:
+def example_for_the_page(version: ServedVersion, is_default: bool) -> dict[str, Any] | None:
     """The page knows how it reached the server, and puts that for `{root}` and `{address}`."""
-    number = None if is_only else version.number
+    number = None if is_default else version.number
     first = _text_signature(version) or version.default_signature
     for name in sorted(version.signatures, key=lambda name: name != first):
         with contextlib.suppress(InvalidInput):

@@ -106,8 +106,9 @@ class Status:
             if served := entry.versions.get(number):
                 versions[-1] |= self._served(served, in_detail, now)
                 if in_detail:
-                    is_only = len(entry.versions) == 1
-                    versions[-1]["example"] = example_for_the_page(served, is_only)
+                    versions[-1]["example"] = example_for_the_page(served, number == entry.default)
+            elif entry.unopened and entry.unopened.number == number:
+                versions[-1]["queued_rows"] = entry.unopened.queued_rows()
         return {
             "name": entry.name,
             "error": bounded_text(entry.error),

@@ -78,6 +78,9 @@ class SleepingVersion(ServedVersion):
             room=room,
         )
 
+    def queued_rows(self) -> int:
+        return self.room.rows
+
     def abort(self) -> None:
         self.room.abort()
 

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from time import monotonic
 from typing import TypeAlias
 
@@ -35,7 +36,7 @@ class WaitingRoom:
         self._on_asked = on_asked
         self._changed = threading.Condition(threading.Lock())  # Guards the rest.
         self._waiting: dict[Task, Resume] = {}
-        self._rows = self._bytes = 0
+        self.rows = self._bytes = 0
         self._is_open = self._is_timed = False
         self._next_deadline = math.inf
 
@@ -45,16 +46,28 @@ class WaitingRoom:
         self._on_asked()
 
     def block(self) -> None:
-        self.ask()
-        self.emptied.result()
+        with self._asking():
+            self.emptied.result()
 
     async def until_open(self, deadline: float = math.inf) -> None:
-        self.ask()
         try:
             async with asyncio.timeout(deadline - monotonic() if deadline < math.inf else None):
-                await asyncio.wrap_future(self.emptied)
+                with self._asking():
+                    await asyncio.wrap_future(self.emptied)
         except TimeoutError:
             raise SessionError(Code.DEADLINE_EXCEEDED, _TOO_LATE) from None
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """A caller who waits for the spec counts as one row."""
+        with self._changed:
+            self.rows += 1
+        try:
+            self.ask()
+            yield
+        finally:
+            with self._changed:
+                self.rows -= 1
 
     def enter(self, task: Task, resume: Resume) -> None:
         """Either raises `SessionError`, or sees to it that the task is completed."""
@@ -99,7 +112,7 @@ class WaitingRoom:
         self.open(lambda task: task.complete(Drop.ABORTED.error()))
 
     def _seat(self, task: Task, resume: Resume) -> None:
-        rows, nbytes, limits = self._rows + task.rows, self._bytes + task.nbytes, self._limits
+        rows, nbytes, limits = self.rows + task.rows, self._bytes + task.nbytes, self._limits
         if self._waiting and (rows > limits.max_queued_rows or nbytes > limits.max_queued_bytes):
             raise Drop.QUEUE_FULL.error()
         if task.deadline < self._next_deadline:
@@ -108,12 +121,12 @@ class WaitingRoom:
             self._is_timed, self._next_deadline = True, task.deadline
             self._changed.notify_all()
         self._waiting[task], task.holder = resume, self
-        self._rows, self._bytes = rows, nbytes
+        self.rows, self._bytes = rows, nbytes
 
     def _take(self, task: Task) -> Resume | None:
         if resume := self._waiting.pop(task, None):
             task.holder = None
-            self._rows -= task.rows
+            self.rows -= task.rows
             self._bytes -= task.nbytes
         return resume
 

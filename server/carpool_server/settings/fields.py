@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -20,8 +21,7 @@ from pydantic.fields import FieldInfo
 from carpool_batching.core.dtypes import NUMPY_DTYPES
 from carpool_server.common.names import NAME_RULE, is_name
 
-_BYTE_UNITS = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "GB": 10**9, "MB": 10**6, "KB": 10**3}
-MIB = _BYTE_UNITS["MiB"]
+MIB = 2**20
 ANY_NAME = "NAME"
 """Stands, in a key's path, for a name that the user chooses."""
 
@@ -51,8 +51,11 @@ def all_keys(table: type[Table], path: tuple[str, ...] = ()) -> Iterator[tuple[s
 def _byte_count(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if size := re.fullmatch(rf"([0-9]{{1,18}}) ?({'|'.join(_BYTE_UNITS)})", value):
-        return int(size[1]) * _BYTE_UNITS[size[2]]
+    # "1.024 MB" may mean a thousand of them, and "8G" is 10^9 to Kubernetes but 2^30 to Docker.
+    size = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,2})?)\s?([kmgt])(ib?|b)", value.strip().lower())
+    if size:
+        base, power = 1000 if size[3] == "b" else 1024, 1 + "kmgt".index(size[2])
+        return int(Decimal(size[1]) * base**power)
     raise ValueError(f'expected a number of bytes or a size such as "64 MiB", got {value!r}')
 
 

@@ -1,7 +1,9 @@
 """Reads settings files, and puts each source of settings in its place in the order."""
 
 import io
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,12 +79,23 @@ def read_text(file: Path) -> str:
 
 
 def _read(file: Path) -> Layer:
+    text = read_text(file)
     try:
-        return Layer(file, tomllib.loads(read_text(file)))
+        return Layer(file, tomllib.loads(text))
     except ValueError as error:
-        raise SettingsError(f"{file}: is not valid TOML: {error}") from None
+        raise SettingsError(f"{file}: is not valid TOML: {error}{_stray(text, error)}") from None
     except RecursionError:
         raise SettingsError(f"{file}: is nested too deeply") from None
+
+
+def _stray(text: str, error: ValueError) -> str:
+    """Text from a web page has spaces and quotes that only look like TOML's."""
+    if not (at := re.search(r"line (\d+), column (\d+)\)$", str(error))):
+        return ""
+    found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+    return (
+        "" if found.isascii() else f"; it has a {unicodedata.name(found, 'symbol').lower()} there"
+    )
 
 
 def _overridden(base: TableT, over: Table) -> TableT:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from carpool_server.settings.fields import (
     MIB,
@@ -76,6 +76,12 @@ class ConfiguredModel(ModelSettings):
     )
 
 
+def _has_its_unit(size: int) -> int:
+    if size < MIB:
+        raise ValueError(f'{size} bytes would hold nothing; give a size such as "8 GiB"')
+    return size
+
+
 class ServerSettings(Table):
     """The keys of the `--config` file."""
 
@@ -126,7 +132,7 @@ class ServerSettings(Table):
     load_timeout_s: Annotated[Duration, Field(gt=0)] = Field(
         default=1800.0, description="A version that takes longer than this to load has failed."
     )
-    memory_budget: Bytes | None = Field(
+    memory_budget: Annotated[Bytes, AfterValidator(_has_its_unit)] | None = Field(
         default=None,
         description="The most resident memory for the server and its workers, on Linux. To stay "
         "within it, the [models that may be unloaded](../guides/many-models.md) are, least "

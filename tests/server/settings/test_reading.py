@@ -185,3 +185,23 @@ def test_the_defaults_for_loading_are_those_of_the_backends(model):
     execution, options = model("").execution, LoadOptions()
     for key in ("device", "memory_arena", "tags"):
         assert getattr(execution, key) == getattr(options, key)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *((f'"{text}"', 8 * 2**30) for text in ("8 GiB", "8Gi", "8gib", " 8\xa0GiB ", "8.0 GiB")),
+        ('"1.5 GB"', 1_500_000_000),
+        ('"1 TiB"', 2**40),
+        *((text, "a size such as") for text in ("8", '"8"', '"8G"', '"1.024 MB"', '"1,5 GB"')),
+        ('\xa0"8 GiB"', "no-break space"),
+        ("“8 GiB”", "left double quotation mark"),
+    ],
+)
+def test_a_budget_as_people_type_it(tmp_path, typed, meant):
+    (file := tmp_path / "server.toml").write_text(f"port = 1\nmemory_budget ={typed}")
+    if isinstance(meant, int):
+        assert read_server_settings(file).memory_budget == meant
+    else:
+        with pytest.raises(SettingsError, match=meant):
+            read_server_settings(file)

@@ -125,7 +125,11 @@ class MemoryBudget:
         busy = self._may_sleep()
         if waited < PATIENCE_SECONDS:
             return others_load or bool(busy)
-        return turn.is_on_demand and (others_load or not all(v.may_await_others for v in busy))
+        waits = turn.is_on_demand and (others_load or not all(v.may_await_others for v in busy))
+        if waits and not self._has_warned:
+            logger.warning("Requests are waiting, as memory_budget is full of models that are busy")
+            self._has_warned = True
+        return waits
 
     def _shrink_to(self, most: int, spare_latest: bool) -> bool:
         while self._used() > most:

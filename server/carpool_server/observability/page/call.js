@@ -9,22 +9,35 @@ function callPanel({ name, example, signatures }, server) {
     quiet("REST"), html("code", {}, root + (example?.path ?? `/v1/models/${name}:predict`)),
     grpc ? [quiet("gRPC"), html("code", {}, grpc)] : []);
   if (!example) {
-    const why = signatures ? "JSON cannot carry its tensors." : "Its inputs are shown once it has loaded.";
-    return [heading("Call it"), addresses, remark(why)];
+    const instead = signatures ? remark("JSON cannot carry its tensors.") : loadOffer(name);
+    return [heading("Call it"), addresses, instead];
   }
   const hasToken = "Authorization" in authorization();
   const curl = example.curl
     .replace("{root}", () => root.replaceAll("'", "%27"))
     .replace("curl -sS", () => `curl -sS${hasToken ? ' -H "Authorization: Bearer $TOKEN"' : ""}`);
-  const options = [server.grpc_tls && ", tls=Tls()", hasToken && ", token=TOKEN"].filter(Boolean);
-  const python = `from carpool_client import Client${server.grpc_tls ? ", Tls" : ""}\n` +
+  const options = [server.grpc_tls && ", tls=Tls()", hasToken && ', token=os.environ["TOKEN"]'].filter(Boolean);
+  const python = (hasToken ? "import os\n" : "") +
+    `from carpool_client import Client${server.grpc_tls ? ", Tls" : ""}\n` +
     example.python.replace("{address}", () => JSON.stringify(grpc) + options.join(""));
   return [
-    heading("Call it", "with made-up values"),
+    heading("Call it", `with made-up values${hasToken ? ", and your token in $TOKEN" : ""}`),
     html("div", { class: "panels" },
       html("section", {}, addresses, copyable("curl", curl), grpc && copyable("Python", python)),
       tryBox(root + example.path, example)),
   ];
+}
+
+// Describing a model loads it, and the next poll then shows what came of that.
+function loadOffer(name) {
+  const button = html("button", { class: "link" }, "Load it now");
+  button.addEventListener("click", async () => {
+    button.textContent = "Loading";
+    await fetch(`v2/models/${name}`, { headers: authorization() }).catch(() => {});
+    button.textContent = "Load it now";
+    poll(true);
+  });
+  return remark("A request to copy and try is shown once it has loaded. ", button);
 }
 
 function copyable(name, text) {
@@ -57,7 +70,8 @@ function tryBox(url, { fields, filled }) {
       const reply = await fetch(url, { method: "POST", headers, body: body.value });
       const text = await reply.text();
       outcome.className = reply.ok ? "good" : "bad";
-      outcome.textContent = `${reply.status} after ${duration((performance.now() - began) / 1000)}`;
+      const [took, version] = [(performance.now() - began) / 1000, reply.headers.get("X-Model-Version")];
+      outcome.textContent = `${reply.status} after ${duration(took)}${version ? `, from v${version}` : ""}`;
       answer.textContent = text.length > REPLY_SHOWN ? `${text.slice(0, REPLY_SHOWN)}…` : text;
     } catch (error) {
       outcome.className = "bad";

@@ -19,10 +19,7 @@ async function poll(evenIfHeld = false) {
   try {
     const options = { headers: authorization(), signal: AbortSignal.timeout(PATIENCE_MS) };
     const reply = await fetch(`status.json?${query}`, options);
-    if (reply.status === 401 && turn === polls) {
-      showHealth("warn", "Needs a token");
-      return askForToken(() => poll(true));
-    }
+    if (reply.status === 401 && turn === polls) return signIn();
     if (!reply.ok) throw new Error(`status.json answered ${reply.status}`);
     const status = await reply.json();
     if (turn === polls) receive(status, evenIfHeld);
@@ -32,6 +29,11 @@ async function poll(evenIfHeld = false) {
     clearInterval(overdue);
   }
   if (turn === polls) timer = setTimeout(pollIfSeen, POLL_MS);
+}
+
+function signIn() {
+  showHealth("warn", "Needs a token");
+  askForToken(() => poll(true));
 }
 
 function pollIfSeen() {
@@ -111,4 +113,7 @@ addEventListener("hashchange", () => {
 history.scrollRestoration = "manual";
 setInterval(showAge, 250);
 readView();
-poll();
+// A poll that is sure to be refused would show as a caller's failure.
+const wasRefused = performance.getEntriesByType("navigation")[0]?.responseStatus === 401;
+if (wasRefused && !authorization().Authorization) signIn();
+else poll();

@@ -31,10 +31,12 @@ def demand_token(hooks: Hooks, endpoints: Endpoints) -> Middleware:
         )
         if refusal is None:
             return await handler(request)
-        hooks.turned_away("token")
+        is_sign_in = _route(request) in endpoints.sign_in_pages
+        if not is_sign_in:  # A browser never sends a token for that.
+            hooks.turned_away("token")
         if refusal.code is not Code.UNAUTHENTICATED:
             return web.json_response({"error": refusal.message}, status=403)
-        if _route(request) in endpoints.sign_in_pages:
+        if is_sign_in:
             response = await handler(request)
         elif shaped := endpoints.refusals.get(_route(request)):
             response = shaped(refusal)

@@ -414,6 +414,8 @@ def test_first_requests_wait_while_the_budget_is_full_of_busy_models(
         with pytest.raises(DeadlineExceeded):
             running.client.run("d", {"x": np.ones((1, 16), "f")}, timeout=0.5)
         assert max(peaks) == 3 * MODEL_BYTES
+        waiting = json.loads(http_get(running.server, "/status.json"))["models"][-1]
+        assert waiting["versions"][0]["queued_rows"] == 1
         put(tmp_path, "published/1", 7)
         running.manager.poll()
         eventually(lambda: running.states("published") == {1: "READY"})
@@ -432,3 +434,19 @@ def test_a_pipeline_that_needs_more_than_the_budget_is_answered(tmp_path, budget
     with driven(tmp_path, **budgeted) as running:
         sleep(running)
         assert running.answer("pipe") == 7
+
+
+@pytest.mark.parametrize("transport", ["compiled", "python"])
+def test_a_server_stops_while_callers_wait_for_a_first_load(tmp_path, transport):
+    on_demand(tmp_path)
+    with (
+        driven(tmp_path, hold=["m/1"], transport=transport, shutdown_grace_s=0.05) as running,
+        ThreadPoolExecutor() as pool,
+    ):
+        calls = [pool.submit(running.client.describe, "m"), pool.submit(embed, running)]
+        eventually(lambda: running.registry.entries["m"].unopened.queued_rows() == 2)
+        try:
+            assert pool.submit(running.server.stop).result(30)
+        finally:
+            running.gates.release()
+        assert all(call.exception() for call in calls)
