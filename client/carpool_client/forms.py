@@ -56,10 +56,11 @@ def _by_name(feeds: Any, spec: SessionSpec) -> Mapping[str, Any]:
         return columns_of_records([feeds.to_dict()], spec)  # One row of a frame.
     values = [feeds] if isinstance(feeds, str | bytes) else feeds
     is_text = isinstance(values, list | tuple) and values and isinstance(values[0], str | bytes)
-    if not (is_text or (spec.is_table and isinstance(feeds, np.ndarray | list))):
+    is_numbers = isinstance(feeds, list) and feeds and isinstance(feeds[0], int | float | list)
+    if not (is_text or is_numbers or (spec.is_table and isinstance(feeds, np.ndarray | list))):
         raise InvalidInput(
             f"feeds is a {type(feeds).__name__}, expected a dict of inputs by name, a DataFrame, "
-            "a list of records, or text"
+            "a list of records or values, or text"
         )
     if spec is UNKNOWN:
         return {}

@@ -242,6 +242,10 @@ def test_a_refusal_of_a_learned_invocation_is_mlflows(tmp_path):
     assert replies[-1][1]["error_code"] == replies[0][1]["error_code"]
 
 
+def test_the_client_takes_the_only_inputs_values_without_its_name(client):
+    assert client.run("gaps", [30, None])["y"].tolist() == [[False], [True]]
+
+
 def test_a_second_spelling_in_some_records_is_no_gap(server):
     rows = [{"age": 1, "monthly fee": 2}, {"Age": 1, "monthly fee": 2}]
     status, reply = post(server, "/models/named/invocations", {"dataframe_records": rows})

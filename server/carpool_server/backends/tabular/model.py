@@ -113,7 +113,7 @@ def _missing(path: Path, error: ModuleNotFoundError, saved: MlModel | None) -> s
     if module in _IN_THE_EXTRA:
         fix = "pip install 'carpool-serving[tabular]'"
     else:
-        fix = f"install it, or if it is yours, put {module}.py beside the model"
+        fix = "install it, or if it is your own, put it beside the model"
     missing = mlflow_folder.missing_requirements(saved) if saved else []
     lacks = (
         f" (of its requirements.txt, these are missing: {', '.join(missing)})" if missing else ""

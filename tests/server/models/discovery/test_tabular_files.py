@@ -29,6 +29,7 @@ STRAYS = {"scaler": churn()[:-1], "labels": {"names": ["a", "b"], "by": churn()}
         ("a/1/model.onnx a.pkl scaler.joblib labels.pkl", {"a": "a/1/model.onnx"}),
         ("a/1/model.py labels.pkl labels.toml", {"a": "a/1/model.py", "labels": "labels.pkl"}),
         ("a/1/model.onnx 2024/scaler.pkl vocabulary/model.txt", {"a": "a/1/model.onnx"}),
+        ("1/churn.joblib 1/features.py 1/train.py", {"top": "1/churn.joblib"}),
         ("model.onnx 7/model.json", {"top": "model.onnx"}),
         ("a.onnx a.joblib labels.pkl model.json", {"a": "a.onnx"}),
         ("model.py model.pkl runs/100/model.pkl", {"top": "model.py"}),
@@ -42,6 +43,8 @@ def test_which_files_are_models(tmp_path, files, models):
     for name in files.split():
         if name.endswith(("model.json", "model.txt")) and name.startswith(("a/", "b/")):
             (top / name).write_text('{"learner": {}}' if "json" in name else "tree\nversion=v4")
+        elif name.endswith("serve.py"):
+            (top / name).write_text("class Model: ...")
         elif name.endswith((".joblib", ".pkl")):
             content = STRAYS.get(Path(name).stem, churn())
             joblib.dump(content, top / name, compress=3 * name.endswith(".joblib"))
