@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any, Self
 
@@ -12,8 +13,9 @@ from carpool_client.async_mapping import AsyncMap, Sender
 from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.exchange import MapPlan
+from carpool_client.replies import async_replies
 from carpool_client.requests import Feeds, Header, Version
-from carpool_client.results import ModelInfo, ModelStatus, Outputs, read_outputs
+from carpool_client.results import ModelInfo, ModelStatus, Outputs
 from carpool_client.sequences import AsyncSequenceCall
 from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
 from carpool_client.steps import Methods
@@ -97,15 +99,10 @@ class AsyncClient:
     ) -> AsyncGenerator[Outputs, None]:
         header = Header(model, version, signature, fetches, (), priority, request_id)
         channels = self._channels.with_metadata(metadata)
-        reply, call = await self._do(self._methods.call("Stream", header, feeds, timeout), channels)
-        try:
-            while reply:
-                yield read_outputs(reply)
-                reply = await call.read()
-        except grpc.aio.AioRpcError as error:
-            raise error_of(error) from None
-        finally:
-            call.cancel()
+        opened = await self._do(self._methods.call("Stream", header, feeds, timeout), channels)
+        async with aclosing(async_replies(*opened)) as replies:
+            async for reply in replies:
+                yield reply
 
     def sequence(
         self,

@@ -83,7 +83,7 @@ class Channels:
         self.sticky: list[Any] = []
         """Those that sequences have needed so far."""
         self.stubs: list[dict[str, Any]] = [
-            _stubs(channel) | {"Step": _Sticky(partial(connect, each, options=sticky), self.sticky)}
+            _stubs(channel) | _Sticky(partial(connect, each, options=sticky), self.sticky).stubs()
             for each, channel in zip(addresses, self.all, strict=True)
         ]
 
@@ -126,19 +126,22 @@ def _credentials(tls: Tls) -> grpc.ChannelCredentials:
 
 
 class _Sticky:
-    """`Run` on a channel of its own, which is made at the first call."""
+    """`Run` and `Stream` on a channel of their own, which is made at the first call."""
 
     def __init__(self, connect: Callable[[], Any], made: list[Any]) -> None:
         self._connect, self._made = connect, made
         self._lock = threading.Lock()
-        self._stub: Any = None
+        self._stubs: dict[str, Any] = {}
 
-    def __call__(self, request: bytes, **options: Any) -> Any:
+    def stubs(self) -> dict[str, Any]:
+        return {"Step": partial(self._call, "Run"), "StreamedStep": partial(self._call, "Stream")}
+
+    def _call(self, method: str, request: bytes, **options: Any) -> Any:
         with self._lock:
-            if self._stub is None:
+            if not self._stubs:
                 self._made.append(channel := self._connect())
-                self._stub = _stubs(channel)["Run"]
-        return self._stub(request, **options)
+                self._stubs = _stubs(channel)
+        return self._stubs[method](request, **options)
 
 
 def _stubs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from carpool_client import forking
 from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.mapping import Map
+from carpool_client.replies import replies
 from carpool_client.requests import Feeds, Header, Version
-from carpool_client.results import ModelInfo, ModelStatus, Outputs, read_outputs
+from carpool_client.results import ModelInfo, ModelStatus, Outputs
 from carpool_client.sequences import SequenceCall
 from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
 from carpool_client.steps import Methods
@@ -112,17 +113,9 @@ class Client:
         """
         header = Header(model, version, signature, fetches, (), priority, request_id)
         channels = self._channels.with_metadata(metadata)
-        reply, call = self._do(self._methods.call("Stream", header, feeds, timeout), channels)
-        forking.busy.add(call)
-        try:
-            while reply is not None:
-                yield read_outputs(reply)
-                reply = next(call, None)
-        except grpc.RpcError as error:
-            raise error_of(error) from None
-        finally:
-            call.cancel()
-            forking.busy.discard(call)
+        yield from replies(
+            *self._do(self._methods.call("Stream", header, feeds, timeout), channels)
+        )
 
     def sequence(
         self,

@@ -1,11 +1,12 @@
 """The steps of one sequence, which all go to one replica."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
+from contextlib import aclosing, suppress
 from typing import Any, Self
 
 from carpool_client.errors import CarpoolError, Unavailable
+from carpool_client.replies import async_replies, replies
 from carpool_client.requests import Feeds, Header, RequestEncoder, invalid
 from carpool_client.results import ModelInfo, Outputs, read_outputs
 from carpool_client.servers import Deadline, Rpc, Servers, Steps
@@ -28,10 +29,16 @@ class _Sequence:
         self._replica: int | None = None
         self._info: ModelInfo | None = None
         self._has_started = self._is_closed = False
+        self._streaming: Any = None
 
     def _step(
-        self, feeds: Feeds, fetches: Sequence[str] | None, timeout: float | None, end: bool
-    ) -> Steps[Outputs]:
+        self,
+        method: str,
+        feeds: Feeds,
+        fetches: Sequence[str] | None,
+        timeout: float | None,
+        end: bool,
+    ) -> Steps[Any]:
         if self._is_closed or self._replicas.closed:
             raise invalid(f"sequence {self.id} has ended")
         deadline, header = Deadline(timeout), self._header._replace(fetches=fetches)
@@ -42,15 +49,17 @@ class _Sequence:
         if not self._has_started or self._replica is None:
             self._replica = self._replicas.pick()
         try:
-            reply = yield Rpc(self._replica, "Step", request, deadline.left())
+            reply = yield Rpc(self._replica, method, request, deadline.left())
         except Unavailable:
             self._replicas.shun(self._replica)
             raise
         self._has_started, self._is_closed = True, end
-        return read_outputs(reply)
+        return reply
 
     def _close(self) -> Steps[None]:
         """If the server cannot be told, the sequence expires there."""
+        if self._streaming is not None:
+            self._streaming.cancel()
         was_closed, self._is_closed = self._is_closed, True
         if self._replica is not None and not (was_closed or self._replicas.closed):
             request = pb.RunRequest(model=self._header.model).SerializeToString()
@@ -74,8 +83,19 @@ class SequenceCall(_Sequence):
         end: bool = False,
     ) -> Outputs:
         """`end` tells the model that this step is the last."""
-        outputs: Outputs = self._do(self._step(feeds, fetches, timeout, end))
-        return outputs
+        return read_outputs(self._do(self._step("Step", feeds, fetches, timeout, end)))
+
+    def stream(
+        self,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        timeout: float | None = None,
+        *,
+        end: bool = False,
+    ) -> Generator[Outputs, None, None]:
+        """A step of a model that yields. Read it to its end, or close it, before the next."""
+        reply, self._streaming = self._do(self._step("StreamedStep", feeds, fetches, timeout, end))
+        yield from replies(reply, self._streaming)
 
     def close(self) -> None:
         """Frees its state on the server."""
@@ -101,8 +121,21 @@ class AsyncSequenceCall(_Sequence):
         *,
         end: bool = False,
     ) -> Outputs:
-        outputs: Outputs = await self._do(self._step(feeds, fetches, timeout, end))
-        return outputs
+        return read_outputs(await self._do(self._step("Step", feeds, fetches, timeout, end)))
+
+    async def stream(
+        self,
+        feeds: Feeds,
+        fetches: Sequence[str] | None = None,
+        timeout: float | None = None,
+        *,
+        end: bool = False,
+    ) -> AsyncGenerator[Outputs, None]:
+        step = self._step("StreamedStep", feeds, fetches, timeout, end)
+        first, self._streaming = await self._do(step)
+        async with aclosing(async_replies(first, self._streaming)) as each:
+            async for reply in each:
+                yield reply
 
     async def close(self) -> None:
         await self._do(self._close())

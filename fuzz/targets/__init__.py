@@ -9,6 +9,7 @@ NAMES = (
     "native",
     "kserve_grpc",
     "kserve_rest",
+    "kserve_generate",
     "tf_serving_grpc",
     "tf_serving_rest",
     "json_templates",

@@ -79,6 +79,7 @@ class Server:
         self.registry = Registry()
         self.gateway = Gateway(self.registry, self.scheduler)
         self.sequences = Sequences(self.gateway, settings.auth.tokens_file is not None)
+        self.registry.submit_step = self.sequences.submit
         self.health = Health(self.registry, self.scheduler, self.gateway, settings.strict_start)
         self._grpc_health = HealthService(self.health.is_ready, settings.read_timeout_s)
         self.manager = ModelManager(
@@ -128,7 +129,7 @@ class Server:
     def endpoints(self) -> list[Endpoints]:
         """What is served: one entry for each protocol."""
         served = [
-            operator_endpoints(self.health, self.metrics, self.status),
+            operator_endpoints(self.health, self.metrics, self.registry.model_metrics, self.status),
             native.endpoints(self.gateway, self.sequences, self.settings.max_request_bytes),
             text.endpoints(self.gateway, self.health, self.settings.max_request_bytes),
             kserve.endpoints(

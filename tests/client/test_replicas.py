@@ -12,10 +12,12 @@ import pytest
 from grpc import StatusCode
 
 from carpool_batching import Code, SessionError
-from carpool_client import InternalError, InvalidArgument, Unavailable
+from carpool_client import Client, InternalError, InvalidArgument, Unavailable
 from carpool_client import servers as replicas
 from carpool_client.servers import DEFAULT_RETRIES, Deadline, Pause, Servers
+from support.lasting import STATE, summing_onnx
 from support.scripted import HOLD, RAISE, eventually, scripted_server
+from support.servers import serving
 from support.sessions import PATIENCE
 
 FULL = SessionError(Code.UNAVAILABLE, "the queue is full")
@@ -198,3 +200,16 @@ def test_a_new_record_of_a_name_gets_traffic_once_connections_age(tmp_path, conn
             records.append("127.0.0.2")
             eventually(lambda: by_run(client, [1]) and b.script.seen)
             eventually(lambda: by_run(client, [7]) and 7 in a.script.seen and 7 in b.script.seen)
+
+
+def test_a_sequence_stays_on_one_record_of_a_name(tmp_path):
+    summing_onnx(tmp_path / "m" / "model.onnx")
+    (tmp_path / "m" / "carpool.toml").write_text(STATE)
+    with serving(tmp_path) as one, name_server(["127.0.0.1", "127.0.0.2"]) as dns:
+        port = int(one.grpc_address.rpartition(":")[2])
+        with (
+            serving(tmp_path, host="127.0.0.2", port=port),
+            Client(f"dns://127.0.0.1:{dns}/models.test.:{port}") as client,
+            client.sequence("m") as call,
+        ):
+            assert [call.run({"x": [[1]]})["y"].item() for _ in range(20)] == [*range(1, 21)]

@@ -1,5 +1,8 @@
 """Models that keep state or stream their replies."""
 
+import contextlib
+import http.client
+import json
 import textwrap
 
 import numpy as np
@@ -113,3 +116,17 @@ def summing_onnx(path, start=False):
 
 def x(value):
     return {"x": np.float32([[value]])}
+
+
+@contextlib.contextmanager
+def post(server, path, body):
+    with contextlib.closing(http.client.HTTPConnection(server.http_address, timeout=30)) as link:
+        link.request("POST", f"/v2/models/{path}", json.dumps(body))
+        with link.getresponse() as response:
+            yield response
+
+
+def events(response):
+    return [
+        json.loads(each.removeprefix(b"data: ")) for each in response.read().split(b"\n\n")[:-1]
+    ]

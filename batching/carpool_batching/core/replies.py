@@ -6,6 +6,8 @@ The replies are then asked for one at a time, which is what lets a slow reader h
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import TypeAlias
 
 from carpool_batching.core.errors import Code, SessionError
@@ -17,6 +19,14 @@ OnReply: TypeAlias = Callable[[Outcome | None, bool], object]
 
 
 class Replies(ABC):
+    def __init__(self) -> None:
+        self.settled: Future[None] = Future()
+        """Done when a later step of the same sequence may start, and overtake none of these."""
+
+    def settle(self) -> None:
+        with suppress(InvalidStateError):
+            self.settled.set_result(None)
+
     @abstractmethod
     def next(self, on_reply: OnReply) -> None:
         """Calls `on_reply` once, on any thread, even this one. Ask again only after that."""
@@ -54,11 +64,12 @@ class _Watched(Replies):
 class Opening(Result):
     """It has no outputs. Whoever is completed with it must `take` its replies before returning."""
 
-    __slots__ = ("_replies",)
+    __slots__ = ("_replies", "settled")
 
     def __init__(self, replies: Replies, metadata: RunMetadata) -> None:
         super().__init__((), (), (), metadata)
         self._replies: Replies | None = replies
+        self.settled = replies.settled
 
     def take(self) -> Replies:
         replies, self._replies = self._replies, None

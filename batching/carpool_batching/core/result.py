@@ -69,6 +69,9 @@ class Result(Mapping[str, Array]):
 
     __slots__ = ("buffers", "layout", "metadata", "names")
 
+    parameters = ""
+    """A JSON object that the model gave beside the outputs. Only an `AnnotatedResult` has one."""
+
     def __init__(
         self, layout: Layout, buffers: Sequence[Buffer], names: Sequence[str], metadata: RunMetadata
     ) -> None:
@@ -85,6 +88,13 @@ class Result(Mapping[str, Array]):
             names = tuple(name for name in names if any(t.name == name for t in layout))
         return Result(layout, [self.buffers[place] for place in kept], names, self.metadata)
 
+    def annotated(self, parameters: str) -> "Result":
+        if not parameters:
+            return self
+        result = AnnotatedResult(self.layout, self.buffers, self.names, self.metadata)
+        result.parameters = parameters
+        return result
+
     def __getitem__(self, name: str) -> Array:
         for tensor, buffer in zip(self.layout, self.buffers, strict=True):
             if tensor.name == name:
@@ -99,3 +109,7 @@ class Result(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"Result({dict(self)}, {self.metadata})"
+
+
+class AnnotatedResult(Result):
+    __slots__ = ("parameters",)

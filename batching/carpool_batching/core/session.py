@@ -21,6 +21,8 @@ class Step(NamedTuple):
     id: int | str
     start: bool = False
     end: bool = False
+    owner: bytes = b""
+    """Who sent it, where callers are told apart. It goes with the step to any node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ class RunOptions:
     intra_op_threads: int | None = None
     """The most threads that one run should use. The scheduler fills it in from the pool."""
     step: Step | None = None
-    """Only a `SequenceSession` heeds it."""
+    """A `SequenceSession` heeds it, and a graph passes it to its nodes."""
     streamed: bool = False
     """Whether the caller can take an `Opening`, and so any number of replies."""
     caller_parameters: str = ""

@@ -1,7 +1,7 @@
 """A checked graph: it turns tensors into the requests of its nodes, and into its results."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,7 @@ import numpy as np
 from carpool_batching.core.dtypes import NUMPY_DTYPES, as_strings
 from carpool_batching.core.errors import Code, InvalidInput, SessionError
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of
-from carpool_batching.core.session import RunOptions
+from carpool_batching.core.session import DEFAULT_OPTIONS
 from carpool_batching.core.task import Plan
 from carpool_batching.graph.definition import Graph, GraphError
 from carpool_batching.graph.program import Program, program_for
@@ -79,9 +79,12 @@ class Instance:
         layout = tuple(TensorInfo(name, inputs[name].dtype, inputs[name].shape) for name in names)
         outputs = caller.program.steps[node].outputs
         plans = self._plans.setdefault(session, {})
+        asked = caller.asked or DEFAULT_OPTIONS
         key = (layout, outputs, caller.key)
+        if asked.step or asked.caller_parameters:  # Callers choose these, so none is kept.
+            plans = {}
         if (plan := plans.get(key)) is None:
-            options = RunOptions(pool=caller.pool or None, parameters=caller.parameters)
+            options = replace(asked, pool=caller.pool or None, parameters=caller.parameters)
             try:
                 plan = session.prepare(layout, outputs, (), options)
             except InvalidInput:

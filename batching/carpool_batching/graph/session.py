@@ -65,7 +65,8 @@ class GraphSession(ScheduledSession):
     ) -> Plan:
         plan = checked_plan(self.spec, layout, fetches, targets, options)
         key = repr((options.pool, sorted(options.parameters.items())))
-        plan = replace(plan, options=self._options, key=key)
+        asked = RunOptions(step=options.step, caller_parameters=options.caller_parameters)
+        plan = replace(plan, options=self._options, key=key, asked=asked)
         known = {field.name: getattr(plan, field.name) for field in fields(plan) if field.init}
         program = self._instance.program(plan.fetches, targets)
         return GraphPlan(program=program, repeatable=options.repeatable, **known)

@@ -39,7 +39,7 @@ class Traversal:
         self.request = request
         self.calls = request.node_calls()
         self.graphs = _nested_in(request, instance)
-        outer = caller.pins if (caller := _caller(request)) else None
+        outer = caller.pins if (caller := caller_of(request)) else None
         is_pinned = outer and instance in outer.callees
         self.pins: Pins = outer if outer and is_pinned else Pins(outer, request.plan.repeatable)
         self.owns_pins = self.pins is not outer
@@ -258,7 +258,7 @@ class _NodeTask(Task):
         self.run.node_done(self.node, outcome)
 
 
-def _caller(request: Task) -> Traversal | None:
+def caller_of(request: Task) -> Traversal | None:
     """The run whose node made the request, even through a rival that passes on copies."""
     original = request.token if isinstance(request, CallbackTask) else request
     return original.run if isinstance(original, _NodeTask) else None
@@ -266,7 +266,7 @@ def _caller(request: Task) -> Traversal | None:
 
 def _nested_in(request: Task, instance: Instance) -> tuple[Instance, ...]:
     """The graphs that a request is inside. A swap can close a cycle that no check has seen."""
-    outer = caller.graphs if (caller := _caller(request)) else ()
+    outer = caller.graphs if (caller := caller_of(request)) else ()
     if instance in outer:
         raise SessionError(Code.FAILED_PRECONDITION, "graphs call each other in a cycle")
     if len(outer) >= MAX_NESTING:

@@ -12,6 +12,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -90,11 +91,7 @@ class SequenceSession(ScheduledSession):
         options: RunOptions = DEFAULT_OPTIONS,
     ) -> Plan:
         if options.step is None:
-            raise InvalidInput(
-                "this model keeps state between the steps of a sequence, so a request must "
-                "specify a non-zero or non-empty correlation ID: use `client.sequence`, or the "
-                "parameter sequence_id"
-            )
+            raise no_step()
         plan = checked_plan(self.spec, layout, fetches, targets, options)
         for name, _, shape in plan.layout if self.feeding.one_row else ():
             if self.spec.inputs[name].has_rows and shape[:1] != (1,):
@@ -214,7 +211,7 @@ class LiveSequence:
             raise
 
     def enqueue(self, task: Task) -> None:
-        """As a session's. The last step must have been completed."""
+        """As a session's. The last step must have been completed, and an `Opening` settled."""
         session, home, step = self.session, self.session.homes[self.place], _step(task)
         if self._losses not in (None, home.losses()):
             self.end(LOST)
@@ -270,16 +267,29 @@ class LiveSequence:
             outcome = lost
         if isinstance(outcome, Result) and self.state:
             outcome = self._stored(task, outcome)
-        self._idle_since = self.session.scheduler.clock()
-        if step.end or (is_first and not isinstance(outcome, Result)):
-            self.end(ENDED)
-        elif is_first and isinstance(outcome, Result):
-            self._expire_if_idle()
-            task.complete(Started(outcome, self))
-            if self.on_end is None:
-                self.end(ENDED)
+        is_last = step.end or (is_first and not isinstance(outcome, Result))
+        if isinstance(outcome, Opening):  # The step lasts while the model is making its replies.
+            replied, outcome.settled = outcome.settled, Future()
+            replied.add_done_callback(partial(self._step_settled, is_last, outcome.settled))
+        else:
+            self._rest(is_last)
+        if is_last or not is_first:
+            task.complete(outcome)
             return
-        task.complete(outcome)
+        assert isinstance(outcome, Result)
+        self._expire_if_idle()
+        task.complete(Started(outcome, self))
+        if self.on_end is None:
+            self.end(ENDED)
+
+    def _step_settled(self, is_last: bool, settled: Future[None], _: object) -> None:
+        self._rest(is_last)
+        settled.set_result(None)
+
+    def _rest(self, is_last: bool) -> None:
+        self._idle_since = self.session.scheduler.clock()
+        if is_last:
+            self.end(ENDED)
 
     def _stored(self, task: Task, result: Result) -> Outcome:
         """A caller that has given up is told of a failure, so its step must leave no trace."""
@@ -295,7 +305,7 @@ class LiveSequence:
                     session.resize(self, state)
         except SessionError as error:
             return as_outcome(error)
-        return result.only(task.plan.fetches)
+        return result.only(task.plan.fetches).annotated(result.parameters)
 
     def _expire_if_idle(self) -> None:
         patience = self.session.options.idle_timeout_s
@@ -304,6 +314,13 @@ class LiveSequence:
             self.end(f"expired after {patience:g} s without a step")
         elif not self.fate:
             self.alarm = ALARMS.set(min(left, patience), self._expire_if_idle)
+
+
+def no_step() -> SessionError:
+    return InvalidInput(
+        "this model keeps state between the steps of a sequence, so a request must specify a "
+        "non-zero or non-empty correlation ID: use `client.sequence`, or the parameter sequence_id"
+    )
 
 
 def is_over(sequence_id: int | str, fate: str) -> SessionError:

@@ -60,7 +60,8 @@ class StreamingSession(ScheduledSession):
             raise SessionError(
                 Code.UNIMPLEMENTED,
                 "this model streams its replies (a decoupled transaction policy), so call it with "
-                "`client.stream`, the methods Stream or ModelStreamInfer, or generate_stream",
+                "`client.stream` or a sequence's `stream`, the methods Stream or "
+                "ModelStreamInfer, or generate_stream",
             )
         if targets:
             raise InvalidInput("a model that streams has no target nodes")
@@ -138,6 +139,7 @@ class _Turns(Replies):
         task: Task,
         first: Result,
     ) -> None:
+        super().__init__()
         self._queue, self._number = queue, number
         self._fetches, self._priority = task.plan.fetches, task.priority
         self._ended = partial(session.ended, place, number)
@@ -158,7 +160,11 @@ class _Turns(Replies):
     def close(self) -> None:
         if self._end():
             parameters: dict[str, str | int] = {"stream": self._number, "turn": "close"}
-            self._queue.turn(parameters, lambda _: self._ended(), self._priority)
+            self._queue.turn(parameters, self._closed, self._priority)
+
+    def _closed(self, _: Outcome) -> None:
+        self._ended()
+        self.settle()
 
     def _end(self) -> bool:
         with self._lock:
@@ -175,3 +181,4 @@ class _Turns(Replies):
             if self._end():
                 self._ended()
             on_reply(None, True)
+            self.settle()

@@ -146,7 +146,7 @@ def _python(version: ServedVersion, signature: str, number: int | None) -> str:
     start, (model, feeds, *options) = "with Client({address}) as client", arguments
     if _has_sequences(version, spec):
         start += f", client.sequence({', '.join([model, *options])}) as call"
-        call = f"call.run({feeds})"
+        call = f"call.{'stream' if spec.streams else 'run'}({feeds})"
     else:
         call = f"client.{'stream' if spec.streams else 'run'}({', '.join(arguments)})"
     return f"{start}:\n    print({'*' * spec.streams}{call})"

@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, gener
 from carpool_server.observability.page import build_page
 from carpool_server.observability.status import Status
 from carpool_server.serving.health import Health
+from carpool_server.serving.model_metrics import ModelMetrics
 from carpool_server.transports.calls import Endpoints
 
 Handler = Callable[[web.Request], Awaitable[web.Response]]
@@ -20,7 +21,9 @@ _AS_IT_IS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _threads = ThreadPoolExecutor(2, "carpool-reports")
 
 
-def operator_endpoints(health: Health, metrics: CollectorRegistry, status: Status) -> Endpoints:
+def operator_endpoints(
+    health: Health, metrics: CollectorRegistry, of_models: ModelMetrics, status: Status
+) -> Endpoints:
     probes = {
         "/v2/health/live": _probe("live", health.why_not_live),
         "/v2/health/ready": _probe("ready", health.why_not_ready),
@@ -28,15 +31,15 @@ def operator_endpoints(health: Health, metrics: CollectorRegistry, status: Statu
     routes = [
         web.get("/", _status_page(health)),
         web.get("/status.json", _status_json(status)),
-        web.get("/metrics", metrics_page(metrics)),
+        web.get("/metrics", metrics_page(metrics, of_models.page)),
         *(web.get(path, probe) for path, probe in probes.items()),
     ]
     return Endpoints(http=routes, probes=probes.keys(), sign_in_pages={"/"})
 
 
-def metrics_page(metrics: CollectorRegistry) -> Handler:
+def metrics_page(metrics: CollectorRegistry, more: Callable[[], bytes] = bytes) -> Handler:
     async def page(request: web.Request) -> web.Response:
-        body = await asyncio.wrap_future(_threads.submit(generate_latest, metrics))
+        body = await asyncio.wrap_future(_threads.submit(lambda: generate_latest(metrics) + more()))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return page

@@ -63,6 +63,8 @@ class VersionMeters(Observer):
         self.run_listeners: list[Callable[[RunReport], None]] = []
         self.has_answered = False
         """Whether any run has succeeded, even one from before it took traffic."""
+        self.answers_after_runs = False
+        """Whether a run that succeeds proves nothing, since its answers or errors come later."""
         self.on_first_answer: Callable[[], object] | None = None
         self.last_used = monotonic()
         """When its latest run ended, or else its load."""
@@ -73,6 +75,12 @@ class VersionMeters(Observer):
         self.elements = self.padding_elements = self.padding_rows = 0
         self.reruns = self.failed_runs = 0
         self._rows_since_tidy = 0
+
+    def answered(self) -> None:
+        if not self.has_answered:
+            self.has_answered = True
+            if tell := self.on_first_answer:
+                tell()
 
     def on_run(self, report: RunReport) -> None:
         self.last_used = monotonic()
@@ -86,10 +94,8 @@ class VersionMeters(Observer):
             self.padding_elements += report.padding_elements
             self.padding_rows += report.padding_rows
             self._rows_since_tidy += report.rows or 1
-        if not (self.has_answered or report.failed):
-            self.has_answered = True
-            if tell := self.on_first_answer:
-                tell()
+        if not (self.has_answered or report.failed or self.answers_after_runs):
+            self.answered()
         for listener in self.run_listeners:
             listener(report)
         if self._rows_since_tidy >= _TIDY_EVERY_ROWS:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from carpool_batching import Code, SessionError
 from carpool_server.common.names import listed
+from carpool_server.serving.model_metrics import ModelMetrics
 from carpool_server.serving.rollout import Rollout
 from carpool_server.serving.served import ServedVersion
 from carpool_server.serving.sleeping import SleepingVersion
@@ -134,6 +135,9 @@ class ModelEntry:
 
 
 class Registry:
+    submit_step: Callable[..., None]
+    """`Sequences.submit`, for the models that call others. The server sets it."""
+
     def __init__(self) -> None:
         self.entries: Mapping[str, ModelEntry] = {}
         self.id = secrets.randbits(64)
@@ -144,6 +148,7 @@ class Registry:
         self.source_errors: Sequence[str] = ()
         """Why a path or URL gives no models, unless it is a repository that is yet to be filled."""
         self.memory_budget: int | None = None
+        self.model_metrics = ModelMetrics()
         self._writing = threading.Lock()
         self._spec_listeners: list[Callable[[], None]] = []
         self._listeners: list[Callable[[], None]] = []

@@ -25,6 +25,7 @@ from carpool_batching import (
 from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.layout import Buffer
 from carpool_batching.core.observer import Drop
+from carpool_batching.core.replies import Opening
 from carpool_batching.core.session import Step
 from carpool_batching.core.task import Outcome
 from carpool_batching.wrappers.sequences import ENDED, NOT_LIVE, LiveSequence, Started, is_over
@@ -105,9 +106,12 @@ class Sequences:
         self._fates: OrderedDict[_Key, str] = OrderedDict()
         self._waiting_steps = self._waiting_bytes = 0
 
-    def submit(self, request: StepRequest, caller_header: HeaderOf) -> None:
+    def submit(self, request: StepRequest, caller_header: HeaderOf = lambda _: "") -> None:
         """Sees to it that the request is answered. It never blocks."""
-        key, owner = (request.header.model, request.step.id), self._owner(caller_header)
+        key, owner = (request.header.model, request.step.id), request.step.owner
+        if self._has_tokens and not owner:
+            owner = _owner(caller_header)
+            request.header = request.header._replace(step=request.step._replace(owner=owner))
         refusal, request.caller_header = None, caller_header
         with self._lock:
             line = self._lines.get(key)
@@ -125,12 +129,6 @@ class Sequences:
             self._refuse(request, refusal)
         else:
             self._work_through(line, request)
-
-    def _owner(self, caller_header: HeaderOf) -> bytes:
-        if not self._has_tokens:
-            return b""
-        token = caller_header("authorization").partition(" ")[2].strip()
-        return hashlib.sha256(token.encode(errors="replace")).digest()
 
     def _wait(self, line: _Line, request: StepRequest) -> SessionError | None:
         request.nbytes = sum(map(_size, request.buffers))
@@ -231,12 +229,18 @@ class Sequences:
         try:
             request.answer(outcome, version)
         finally:
-            with self._lock:
-                was_starting, line.is_starting_step = line.is_starting_step, False
-                following = None if was_starting else self._next(line)
-            if following:
-                self._work_through(line, following)
-                self._gateway.wake()
+            if isinstance(outcome, Opening):
+                outcome.settled.add_done_callback(lambda _: self._move_on(line))
+            else:
+                self._move_on(line)
+
+    def _move_on(self, line: _Line) -> None:
+        with self._lock:
+            was_starting, line.is_starting_step = line.is_starting_step, False
+            following = None if was_starting else self._next(line)
+        if following:
+            self._work_through(line, following)
+            self._gateway.wake()
 
     def _ended(self, line: _Line, live: LiveSequence, fate: str) -> None:
         with self._lock:
@@ -272,6 +276,11 @@ def checked_step(sequence_id: object, start: object, end: object) -> Step | None
         raise InvalidInput("sequence_start and sequence_end must be true or false")
     assert isinstance(sequence_id, int | str)
     return Step(sequence_id, start, end) if sequence_id else None
+
+
+def _owner(caller_header: HeaderOf) -> bytes:
+    token = caller_header("authorization").partition(" ")[2].strip()
+    return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
 def _size(buffer: Buffer) -> int:

@@ -11,6 +11,7 @@ import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
 from carpool_client import AsyncClient, CarpoolError, Client, InvalidArgument, Unavailable
+from carpool_server.observability.example_call import example_for_the_page
 from support.lasting import OWN_STATE, STATE, SUMMING, python_model, summing_onnx, x
 from support.scripted import eventually
 from support.servers import metric, serving
@@ -227,3 +228,116 @@ def test_a_model_that_loads_on_demand_stays_while_a_sequence_is_live(tmp_path):
             assert [call.run(x(1))["y"].item() for _ in range(2)] == [1, 2]
             assert server.registry.resolve("m").is_busy
         eventually(lambda: not server.registry.resolve("m").is_busy)
+
+
+TELLING = """
+    from carpool_server import TensorSpec
+
+    class Model:
+        inputs = {"x": TensorSpec("float32", (1, 1))}
+        outputs = {"y": TensorSpec("float32", (1, 1))}
+        told = {}
+
+        def run(self, x, sequence_id):
+            self.told.setdefault(sequence_id, 0)
+            for _ in range(int(x.item())):
+                self.told[sequence_id] += 1
+                yield {"y": [[self.told[sequence_id]]]}
+
+        def end_sequence(self, sequence_id):
+            del self.told[sequence_id]
+"""
+
+
+def test_a_step_that_streams_ends_before_the_next_starts(tmp_path):
+    python_model(tmp_path / "m", TELLING)
+
+    def told(replies):
+        return [reply["y"].item() for reply in replies]
+
+    async def main():
+        async with AsyncClient(server.grpc_address) as client, client.sequence("m") as call:
+            return [told([reply async for reply in call.stream(x(2))]) for _ in range(2)]
+
+    with serving(tmp_path) as server, Client(server.grpc_address) as client:
+        with client.sequence("m") as call:
+            assert [told(call.stream(x(n))) for n in (0, 2, 1)] == [[], [1, 2], [3]]
+            assert told(call.stream(x(3), end=True)) == [4, 5, 6]
+        with client.sequence("m") as call:
+            next(unfinished := call.stream(x(10**9)))
+        eventually(lambda: not server.registry.resolve("m").is_busy)
+        unfinished.close()
+        assert asyncio.run(main()) == [[1, 2], [3, 4]]
+        results = queue.Queue()
+        with triton_grpc.InferenceServerClient(server.grpc_address) as triton:
+            triton.start_stream(
+                lambda result, error: results.put(error or result.get_response().id)
+            )
+            fed = triton_grpc.InferInput("x", [1, 1], "FP32").set_data_from_numpy(x(5)["x"])
+            for name in "abc":
+                flags = {"sequence_start": name == "a", "sequence_end": name == "c"}
+                triton.async_stream_infer("m", [fed], request_id=name, sequence_id=1, **flags)
+            assert [results.get(timeout=30) for _ in range(15)] == sorted("abc" * 5)
+        shown = example_for_the_page(server.registry.resolve("m"), True)["python"]
+        printed = []
+        names = {"Client": Client, "print": lambda *replies: printed.extend(replies)}
+        exec(shown.replace("{address}", repr(server.grpc_address)), names)
+        assert told(printed) == [1]
+
+
+def test_a_pipelines_node_has_sequences_that_belong_to_the_callers_token(tmp_path):
+    summing_onnx(tmp_path / "models" / "m" / "model.onnx")
+    (tmp_path / "models" / "m" / "carpool.toml").write_text(
+        "versions.idle_unload_s = 0.2\n" + STATE
+    )
+    (tmp_path / "models" / "line").mkdir()
+    (tmp_path / "models" / "line" / "carpool.toml").write_text(
+        '[graph]\narguments.x = {}\nnodes.m.inputs.x = "x"\nresults.y.source = "m.y"'
+    )
+    mine, theirs = "a" * 32, "b" * 32
+    (tmp_path / "tokens").write_text(f"{mine}\n{theirs}\n")
+    with (
+        serving(tmp_path / "models", auth={"tokens_file": tmp_path / "tokens"}) as server,
+        Client(server.grpc_address, token=mine) as client,
+        triton_http.InferenceServerClient(server.http_address) as other,
+    ):
+        client.wait_until_ready("line")
+        eventually(lambda: server.registry.entry("m").statuses_now()[1].state.name == "SLEEPING")
+        with pytest.raises(InvalidArgument, match="correlation ID"):
+            client.run("line", x(1))
+        call = client.sequence("line")
+        assert [call.run(x(1))["y"].item() for _ in range(3)] == [1, 2, 3]
+        with pytest.raises(InferenceServerException, match="another token"):
+            triton_step(other, "line", 1, call.id, headers={"authorization": f"Bearer {theirs}"})
+        assert call.run(x(1), end=True)["y"] == 4
+        assert server.registry.resolve("m").live_sequences() == 0
+
+
+def test_sequences_are_dealt_by_the_traffic_split_and_keep_their_version(tmp_path):
+    split = "[versions]\nlabels = { a = 1, b = 2 }\ntraffic = { a = 50, b = 50 }\n"
+    python_model(tmp_path / "m", SUMMING, split + STATE)
+    python_model(tmp_path / "m", SUMMING.replace("scale=1", "scale=10"), version=2)
+    with serving(tmp_path) as server, Client(server.grpc_address) as client:
+        calls = [client.sequence("m") for _ in range(40)]
+        answers = {tuple(call.run(x(1))["y"].item() for _ in range(3)) for call in calls}
+        assert answers == {(1, 2, 3), (10, 20, 30)}
+        with client.sequence("m", version="b") as call:
+            assert [call.run(x(1))["y"].item() for _ in range(2)] == [10, 20]
+
+
+def test_a_model_sleeps_only_once_its_sequences_have_ended(tmp_path):
+    for name in ("m", "clock"):
+        summing_onnx(tmp_path / name / "model.onnx")
+        (tmp_path / name / "carpool.toml").write_text("versions.idle_unload_s = 0.2\n" + STATE)
+    with serving(tmp_path, poll_interval_s=0.05) as server, Client(server.grpc_address) as client:
+
+        def is_asleep(name):
+            return server.registry.entry(name).statuses_now()[1].state.name == "SLEEPING"
+
+        for _ in range(2):
+            with client.sequence("m") as call:
+                call.run(x(1))
+                client.sequence("clock").run(x(1), end=True)
+                eventually(lambda: is_asleep("clock"))
+                assert call.run(x(1))["y"] == 2
+            eventually(lambda: is_asleep("m"))

@@ -1,7 +1,6 @@
 """Models that yield, through real servers and clients."""
 
 import asyncio
-import contextlib
 import http.client
 import itertools
 import json
@@ -14,7 +13,7 @@ import tritonclient.grpc as triton
 
 from carpool_client import AsyncClient, CarpoolError, Client, DeadlineExceeded, InternalError
 from support import models
-from support.lasting import COUNTING, python_model
+from support.lasting import COUNTING, events, post, python_model
 from support.scripted import eventually
 from support.servers import metric, serving
 
@@ -49,20 +48,6 @@ def counted(replies):
 def closed_after(server, n):
     eventually((server.notes / f"closed{n}").exists)
     return int((server.notes / f"closed{n}").read_text())
-
-
-@contextlib.contextmanager
-def post(server, path, body):
-    with contextlib.closing(http.client.HTTPConnection(server.http_address, timeout=30)) as link:
-        link.request("POST", f"/v2/models/{path}", json.dumps(body))
-        with link.getresponse() as response:
-            yield response
-
-
-def events(response):
-    return [
-        json.loads(each.removeprefix(b"data: ")) for each in response.read().split(b"\n\n")[:-1]
-    ]
 
 
 def test_each_yield_is_a_reply(server, client):
@@ -190,3 +175,16 @@ def test_a_stream_outlasts_a_swap_and_a_drain_and_a_broken_version_gets_none(tmp
         eventually(lambda: server.gateway.draining)
         assert (counted(old), counted(new)) == (list(range(1, 60)), list(range(101, 160)))
         stopping.join()
+
+
+@pytest.mark.parametrize("path", ["generate", "generate_stream"])
+def test_a_connection_that_is_lost_between_replies_closes_the_generator(tmp_path, path):
+    pause = "(self.notes / 'started').touch(); time.sleep(0.2); yield {"
+    counting(tmp_path, COUNTING.replace("yield {", pause).replace("import os,", "import os, time,"))
+    with serving(tmp_path / "models") as server:
+        server.notes, link = tmp_path, http.client.HTTPConnection(server.http_address)
+        link.request("POST", f"/v2/models/count/{path}", json.dumps({"n": (n := next(ENDLESS))}))
+        eventually((tmp_path / "started").exists)
+        link.close()
+        assert closed_after(server, n) >= 0
+        eventually(lambda: not server.registry.resolve("count").live_streams())

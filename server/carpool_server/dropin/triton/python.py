@@ -25,6 +25,8 @@ def as_json(config: Any, model_name: str) -> str:
     plain.setdefault("version_policy", {"latest": {"num_versions": 1}})
     for number, group in enumerate(plain["instance_group"]):
         group |= {"name": group["name"] or f"{model_name}_{number}", "count": group["count"] or 1}
+        if group["kind"] == "KIND_AUTO":
+            group["kind"] = "KIND_GPU" if group["gpus"] else "KIND_CPU"
     default = {"name": model_name, "kind": "KIND_CPU", "count": 1, "gpus": []}
     plain["instance_group"] = plain["instance_group"] or [default]
     return json.dumps(plain)

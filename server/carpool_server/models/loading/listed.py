@@ -31,6 +31,7 @@ def listed_signature(
 ) -> ServedSignature:
     links = copies.links
     spec, batching = copies.specs[DEFAULT_SIGNATURE], settings.batching
+    meters.answers_after_runs = spec.streams
     if settings.execution.stateful:
         spec = replace(spec, stateful=True)
     if settings.sequence:
@@ -57,7 +58,8 @@ def listed_signature(
         queues = [queue(each[place], cancel=links[place].cancel) for place in places]
         if not spec.streams:
             return queues[0]
-        return DecoupledSession(queues, [links[n] for n in places], settings.execution.max_streams)
+        own = [links[place] for place in places]
+        return DecoupledSession(queues, own, settings.execution.max_streams, meters)
 
     if settings.sequence:
         homes = [Home(on([place]), losses) for place, losses in enumerate(copies.losses())]
@@ -67,11 +69,12 @@ def listed_signature(
     else:
         session = queue(copies.session(DEFAULT_SIGNATURE), cancel=cancel, instances=len(each))
     assert session.spec is not None
+    served = partial(ServedSignature, session, session.spec, has_sequences=bool(settings.sequence))
     if merges:
         note = "The model gets the requests that wait together as a list, and merges them itself."
-        return ServedSignature(session, session.spec, "batch", note)
+        return served("batch", note)
     why = "it is stateful" if spec.lists_several else "its configuration has no dynamic_batching"
-    return ServedSignature(session, session.spec, "off", f"Requests run alone, because {why}.")
+    return served("off", f"Requests run alone, because {why}.")
 
 
 def _warm(copy: Session, settings: ModelSettings) -> bool:
@@ -84,7 +87,9 @@ def _warm(copy: Session, settings: ModelSettings) -> bool:
         try:
             for _ in range(sample.times):
                 if (notes := copy.run(sample.feeds).get(messages.NOTES)) is not None:
-                    raise messages.error_from(messages.from_tensor(notes)[0])
+                    answer = messages.answer_from(messages.from_tensor(notes)[0], {})
+                    if isinstance(answer, SessionError):
+                        raise answer
         except SessionError as error:
             raise LoadError(f"the warm-up with {sample.origin} failed: {error}") from None
     return bool(samples)

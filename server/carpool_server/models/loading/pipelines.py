@@ -28,6 +28,8 @@ from carpool_batching.graph import (
 )
 from carpool_server.backends import DEFAULT_SIGNATURE, LoadError
 from carpool_server.models.loading.class_names import with_fitting_names
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.joining import JoiningSession
 from carpool_server.serving.meters import NODE_API, VersionMeters
 from carpool_server.serving.registry import Registry, Share, Unopened
 from carpool_server.serving.served import ServedSignature, ServedVersion
@@ -138,9 +140,14 @@ def _await_models(graph: GraphSettings, registry: Registry) -> None:
             missing.setdefault(model, f"node {name!r} needs {_wanted(model, node)}")
             continue
         try:
-            version.signature(node.signature or "")
+            spec = version.signature(node.signature or "").spec
         except SessionError as error:
             raise LoadError(f"node {name!r}: {error.message}") from None
+        if spec.streams:
+            raise LoadError(
+                f"node {name!r}: model {model!r} streams its replies (it is decoupled), which a "
+                "pipeline or ensemble cannot pass on; call it from a decoupled Python model"
+            )
     if missing:
         reasons = "; ".join(f"{needs}, which is not loaded" for needs in missing.values())
         raise WaitingForModels(tuple(missing), reasons)
@@ -234,6 +241,11 @@ def _callee(registry: Registry, node: NodeSettings, held: _Held) -> Callee:
         session = version.signature(node.signature or "").session
     except SessionError as error:
         raise SessionError(Code.FAILED_PRECONDITION, error.message) from None
+    if version.signature(node.signature or "").has_sequences:
+        to = Header(
+            NODE_API, version.name, (), node.version, node.label or "", node.signature or ""
+        )
+        return Callee(JoiningSession(registry, version, to))
     rival = None
     tryout = share.tryout if share else registry.tryout(version, node.version, node.label or "")
     if tryout:

@@ -94,6 +94,7 @@ class Question(ABC):
             caller = callers.cut(1)
             buffers = [rows_of(buffer, count, index, index + 1) for buffer in outcome.buffers]
             own = Result(layout, buffers, outcome.names, outcome.metadata)
+            own = own.annotated(outcome.parameters)
             try:
                 caller.reply([self.reply(own, version, request_id)], http)
             except Exception as error:

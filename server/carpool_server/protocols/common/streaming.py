@@ -68,6 +68,20 @@ class StreamFormat:
     """Whether such messages, joined, are one message that holds them all."""
     single: bool = False
     """Whether a stream has one request, whose error is the stream's status."""
+    strict_header: str = ""
+    """A caller that sends this as `true` has any error end the stream, as its status."""
+
+
+class _Ending(bytes):
+    """Waits its turn as a message does, and then ends the stream with an error."""
+
+    error: SessionError
+
+    @classmethod
+    def of(cls, error: SessionError) -> "_Ending":
+        ending = cls(b"-")
+        ending.error = error
+        return ending
 
 
 class RequestStream(StreamListener):
@@ -77,6 +91,8 @@ class RequestStream(StreamListener):
         self._handler = handler
         self._format = form
         self._stream = stream
+        header = form.strict_header and stream.header(form.strict_header)
+        self._is_strict = form.single or header.lower() == "true"
         # Guards the rest. It is never held while the handler or the transport is called.
         self._lock = threading.Lock()
         self._window: Window[StreamedCall, bytes] = Window(0)
@@ -278,7 +294,10 @@ class RequestStream(StreamListener):
                 answers = [reply]
             self._writing = bool(answers)
             finished = self._window.finished and not self._followed
-        if answers:
+        if answers and isinstance(answers[0], _Ending):
+            self._stream.finish(answers[0].error)
+            self.on_closed()
+        elif answers:
             self._stream.write(b"".join(answers))
             if ask_again:
                 ask_again()
@@ -332,14 +351,14 @@ class RequestStream(StreamListener):
             replies.close()
             outcome, is_last = for_the_caller(error), True
             message = encode(outcome, is_last)
+        if self._is_strict and isinstance(outcome, SessionError):
+            message = _Ending.of(outcome)
         with self._lock:
             if message and not self._window.closed:
                 again = None if is_last else partial(self._ask, replies, encode)
                 self._replies.append((message, again))
             if is_last:
                 self._followed.discard(replies)
-            if self._format.single and isinstance(outcome, SessionError):
-                self._status = outcome
         self._write_ready()
 
 
@@ -368,8 +387,9 @@ class StreamedCall(Call):
 
     def fail(self, error: SessionError) -> None:
         owner = self._owner
-        if owner._format.single:
-            owner._status = error
+        if owner._is_strict:
+            owner._answer(self, _Ending.of(error))
+            return
         if owner._window.closed:
             owner._answer(self, b"")  # Nobody will read it.
             return

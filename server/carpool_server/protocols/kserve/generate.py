@@ -19,6 +19,7 @@ from carpool_server.protocols.common.question import named_outputs
 from carpool_server.protocols.common.reply_headers import noting
 from carpool_server.protocols.kserve.inference import Inference, Target, interpret, target
 from carpool_server.protocols.kserve.json_codec import member, parameters_of
+from carpool_server.protocols.kserve.outputs import reply_parameters
 from carpool_server.serving.answers import answers
 from carpool_server.serving.gateway import Gateway, Header
 from carpool_server.serving.request_ids import HTTP_HEADER
@@ -71,7 +72,7 @@ class GenerateService:
             await gateway.registry.opened(to.model)
             version = gateway.registry.resolve(*to)
             inference, buffers, request_id = await off_loop(
-                len(body), _decode, api, to, body, version
+                len(body), decode, api, to, body, version
             )
         results = answers(
             *(gateway, self._sequences, inference.header._replace(streamed=True), buffers),
@@ -82,10 +83,10 @@ class GenerateService:
         async with aclosing(results):
             async for result, version in results:
                 size = sum(map(len, result.buffers))
-                yield await off_loop(size, _encode, result, version, request_id)
+                yield await off_loop(size, encode, result, version, request_id)
 
 
-def _decode(
+def decode(
     api: str, to: Target, body: bytes, version: ServedVersion
 ) -> tuple[Inference, list[Buffer], str]:
     request = parse_object(body)
@@ -131,8 +132,8 @@ def _tensor(name: str, spec: TensorSpec, value: Any, in_table: bool) -> tuple[Te
     return TensorInfo(name, dtype, tuple(shape)), buffer_of(array)
 
 
-def _encode(result: Result, version: ServedVersion, request_id: str) -> bytes:
-    reply: dict[str, Any] = {"id": request_id} if request_id else {}
+def encode(result: Result, version: ServedVersion, request_id: str) -> bytes:
+    reply = reply_parameters(result) | ({"id": request_id} if request_id else {})
     reply |= {"model_name": version.name, "model_version": str(version.number)}
     for tensor, buffer in named_outputs(result):
         array = tensor.view(buffer).reshape(() if tensor.size == 1 else (tensor.size,))

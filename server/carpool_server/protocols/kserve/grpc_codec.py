@@ -27,7 +27,11 @@ from carpool_server.protocols.kserve.inference import (
     target,
 )
 from carpool_server.protocols.kserve.messages import InferRequest, InferResponse, StreamResponse
-from carpool_server.protocols.kserve.outputs import reply_layout, requested_outputs
+from carpool_server.protocols.kserve.outputs import (
+    reply_layout,
+    reply_parameters,
+    requested_outputs,
+)
 from carpool_server.serving.gateway import Gateway, Header, OnDone
 from carpool_server.serving.punctual import submit_punctually
 from carpool_server.serving.sequences import Sequences
@@ -48,6 +52,12 @@ _TYPED_FIELDS = {
         "bytes": ["bytes", "string"],
     }.items()
     for dtype in dtypes
+}
+_PARAMETER_FIELDS = {
+    bool: "bool_param",
+    int: "int64_param",
+    float: "double_param",
+    str: "string_param",
 }
 _SMALL_BYTES, _MAX_HEADS = 8192, 256
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
@@ -150,7 +160,7 @@ class InferQuestion(GrpcQuestion):
         return submit_punctually(self.gateway, self.header, buffers, deadline, on_done, request_id)
 
     def parts(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
-        if self.inference.typed_reply or self.inference.classes:
+        if self.inference.typed_reply or self.inference.classes or result.parameters:
             return None
         layout = reply_layout(self.header, result.layout, version)
         form = _raw_form(layout, result.names, version.name, version.number)
@@ -182,7 +192,7 @@ class _StreamedInfer(StreamedQuestion, InferQuestion):
         if reply is None and not self.inference.empty_final:
             return b""
         bare = InferResponse(id=id, model_name=version.name, model_version=str(version.number))
-        return stream_message(bare.SerializeToString(), True, reply)
+        return stream_message(bare.SerializeToString(), is_last, reply)
 
 
 class _InferStep(StepQuestion, _StreamedInfer):
@@ -262,6 +272,8 @@ def _raw_start(tensor: TensorInfo) -> bytes:
 def _built_reply(inference: Inference, result: Result, version: ServedVersion) -> list[Buffer]:
     outputs = requested_outputs(inference, result, version)
     response = _described(version.name, version.number, (tensor for tensor, _ in outputs))
+    for name, value in reply_parameters(result).items():
+        setattr(response.parameters[name], _PARAMETER_FIELDS[type(value)], value)
     if inference.typed_reply and all(tensor.dtype in _TYPED_FIELDS for tensor, _ in outputs):
         for output, (tensor, buffer) in zip(response.outputs, outputs, strict=True):
             if tensor.dtype in STRING_DTYPES:

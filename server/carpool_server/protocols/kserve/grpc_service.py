@@ -46,6 +46,7 @@ def grpc_endpoints(
         unpack=lambda payload: Unpacked((payload,)),
         success=lambda index, reply: stream_message(reply),
         failure=_streamed_failure,
+        strict_header="triton_grpc_error",
     )
     streamed = handler("ModelStreamInfer")
     methods = _cold_methods(gateway, health, repository)

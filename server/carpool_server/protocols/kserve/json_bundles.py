@@ -44,7 +44,7 @@ class JsonQuestion(Question):
         return None if is_binary or is_alone else cls(gateway, request)
 
     def shared_reply(self, result: Result, version: ServedVersion) -> Sequence[ReplyPart] | None:
-        if self._request.inference.classes:
+        if self._request.inference.classes or result.parameters:
             return None
         layout = reply_layout(self.header, result.layout, version)
         form = _form(layout, result.names, version.name, version.number)

@@ -30,7 +30,7 @@ from carpool_server.protocols.kserve.inference import (
     refuse_shared_memory,
     whole_number,
 )
-from carpool_server.protocols.kserve.outputs import requested_outputs
+from carpool_server.protocols.kserve.outputs import reply_parameters, requested_outputs
 from carpool_server.serving.served import ServedVersion
 
 T = TypeVar("T")
@@ -115,7 +115,13 @@ def encode(request: RestInference, result: Result, version: ServedVersion) -> li
         else:
             content = {"data": json_arrays.array_json(name, tensor.view(buffer).ravel())}
         outputs.append(output | content)
-    reply = {"model_name": version.name, "model_version": str(version.number), "outputs": outputs}
+    reply: dict[str, Any] = {
+        "model_name": version.name,
+        "model_version": str(version.number),
+        "outputs": outputs,
+    }
+    if result.parameters:
+        reply["parameters"] = reply_parameters(result)
     return [json_body.dumps({"id": request.id, **reply} if request.id else reply), *binary]
 
 

@@ -1,7 +1,9 @@
 """A result's outputs as the caller asked for them: in its order, and some as their top classes."""
 
+import json
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +56,10 @@ def requested_outputs(
         names = version.settings.class_names.get(name, ())
         outputs[name] = top, _top_classes(scores, top.shape[-1], names)
     return [outputs[name] for name in result.names]
+
+
+def reply_parameters(result: Result) -> dict[str, Any]:
+    return dict(json.loads(result.parameters)) if result.parameters else {}
 
 
 def _top_classes(scores: Array, count: int, names: Sequence[str]) -> Buffer:

@@ -3,10 +3,12 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
+
+import numpy as np
 
 from carpool_batching import (
     CancellationToken,
@@ -22,7 +24,10 @@ from carpool_batching.core.errors import as_outcome
 from carpool_batching.core.replies import Opening, Replies
 from carpool_batching.core.task import Outcome
 from carpool_server.backends.python.triton import messages
+from carpool_server.serving.gateway import Header
+from carpool_server.serving.joining import JoiningSession
 from carpool_server.serving.registry import Registry, Unopened
+from carpool_server.serving.sequences import checked_step
 from carpool_server.serving.served import ServedVersion
 
 # Labels these calls in the metrics of the models that are called.
@@ -39,6 +44,11 @@ class _Call(CancellationToken):
         self.model: str = request["model"]
         self.replies: Replies | None = None
         self.started = monotonic()
+        self.is_counted = False
+        """Whether it goes through the gateway, which counts it."""
+
+    def ids(self) -> Sequence[str]:
+        return messages.Entry(*self.request["entry"]).ids
 
 
 class Calls:
@@ -63,6 +73,14 @@ class Calls:
         else:
             self._submit(call, None)
 
+    def measure(self, number: int, action: str, name: str, given: Sequence[Any]) -> None:
+        try:
+            value = self._registry.model_metrics.do(self, action, name, given)
+        except SessionError as error:
+            self._tell(number, error, True)
+        else:
+            self._tell(number, {"value": np.asarray(value)}, True)
+
     def ask(self, number: int) -> None:
         if (call := self._open.get(number)) and call.replies:
             call.replies.next(partial(self._answer, call))
@@ -76,6 +94,7 @@ class Calls:
     def close(self) -> None:
         with _lock:
             _workers.discard(self)
+        self._registry.model_metrics.release(self)
         for number in list(self._open):
             self.drop(number)
 
@@ -99,13 +118,15 @@ class Calls:
                 registry.resolve_ready(call.model, number)
                 self._answer(call, None, True)
                 return
+            entry = messages.Entry(*request["entry"])
+            step = checked_step(entry.sequence_id, bool(entry.flags & 1), bool(entry.flags & 2))
             if (version := registry.resolve(call.model, number)) is closed:
                 raise SessionClosed(f"model {call.model!r} is being unloaded")
             session = version.signature().session
             if version.signature().has_sequences:
-                message = f"model {call.model!r} has sequences, which a model's call cannot join"
-                raise SessionError(Code.UNIMPLEMENTED, message)
-            if tryout := registry.tryout(version, number, ""):
+                session = JoiningSession(registry, version, Header(_API, call.model, (), number))
+                call.is_counted = True
+            elif tryout := registry.tryout(version, number, ""):
                 session = tryout.session(version, "", registry.is_stateful)
         except Unopened as error:
             threading.Thread(
@@ -115,9 +136,9 @@ class Calls:
         except SessionError as error:
             self._answer(call, as_outcome(error), True)
             return
-        entry = messages.Entry(*request["entry"])
         deadline = call.started + (entry.timeout_microseconds / 1e6 or math.inf)
         options = RunOptions(
+            step=step,
             deadline=deadline,
             cancellation=call,
             streamed=request["streamed"],
@@ -138,7 +159,8 @@ class Calls:
         if isinstance(outcome, SessionClosed):
             self._submit(call, version)
             return
-        version.count_call(_API, "", outcome, monotonic() - call.started)
+        if not call.is_counted:
+            version.count_call(_API, "", outcome, monotonic() - call.started)
         if isinstance(outcome, Opening):
             call.replies = outcome.take()
             call.on_cancel(call.replies.close)
@@ -150,12 +172,15 @@ class Calls:
         if is_last:
             with _lock:
                 self._open.pop(call.number, None)
-        outputs = None
-        if isinstance(outcome, Result):
-            outputs = {
-                name: as_strings(name, x, "bytes") if x.dtype.hasobject else x
-                for name, x in outcome.items()
-            }
-        error = messages.error_fields(outcome if isinstance(outcome, SessionError) else None)
-        head = "answer", call.number, is_last, outputs is not None, error
-        self._send(messages.aside(head, outputs))
+        if not isinstance(outcome, Result):
+            self._tell(call.number, outcome, is_last)
+            return
+        outputs = {
+            name: as_strings(name, x, "bytes") if x.dtype.hasobject else x
+            for name, x in outcome.items()
+        }
+        self._tell(call.number, messages.annotated(outputs, outcome.parameters), is_last)
+
+    def _tell(self, number: int, answer: messages.Answer, is_last: bool) -> None:
+        head = "answer", number, is_last, messages.remark_on(answer)
+        self._send(messages.aside(head, messages.tensors_of(answer)))

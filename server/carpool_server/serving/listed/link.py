@@ -22,9 +22,9 @@ class Listener(Protocol):
 
     is_accepted: bool
 
-    def open(self) -> None: ...
+    def returned(self) -> None: ...
 
-    def push(self, answer: Tensors | SessionError | None, is_last: bool) -> None: ...
+    def push(self, answer: messages.Answer, is_last: bool) -> None: ...
 
 
 class Link:
@@ -68,10 +68,9 @@ class Link:
         self, head: Sequence[Any], tensors: Tensors, calls: Calls, accepted: set[int]
     ) -> None:
         match head:
-            case ["reply", number, is_last, has_outputs, error]:
+            case ["reply", number, is_last, remark]:
                 if listener := self.listeners.get(number):
-                    answer = messages.error_from(error) if error else None
-                    listener.push(tensors if has_outputs else answer, is_last or bool(error))
+                    listener.push(messages.answer_from(remark, tensors), is_last)
             case ["accepted", numbers]:
                 accepted.intersection_update(list(self.listeners))
                 accepted.update(numbers)
@@ -79,9 +78,11 @@ class Link:
                     listener.is_accepted = True
             case ["returned", numbers]:
                 for listener in filter(None, map(self.listeners.get, numbers)):
-                    listener.open()
+                    listener.returned()
             case ["call", number, request]:
                 calls.start(number, request, tensors)
+            case ["metric", number, [action, name, given]]:
+                calls.measure(number, action, name, given)
             case ["next", number]:
                 calls.ask(number)
             case ["drop", number]:

@@ -14,6 +14,7 @@ from typing import Any
 from carpool_batching import (
     DEFAULT_OPTIONS,
     BatchingOptions,
+    Code,
     InvalidInput,
     Observer,
     PoolOptions,
@@ -24,13 +25,14 @@ from carpool_batching import (
     RunReport,
     Session,
     SessionClosed,
+    SessionError,
     Tensors,
 )
 from carpool_batching.core.bundle import Bundle, one_by_one
 from carpool_batching.core.errors import as_outcome, as_session_error, without_frames
 from carpool_batching.core.layout import Layout, flatten, rows_of, with_rows
 from carpool_batching.core.session import refuse_targets
-from carpool_batching.core.task import CallbackTask, Outcome, Plan, Task
+from carpool_batching.core.task import Plan, Task
 from carpool_batching.policy import Batch
 from carpool_batching.scheduling import merging
 from carpool_batching.scheduling.isolation import Outcomes
@@ -38,7 +40,11 @@ from carpool_batching.scheduling.runner import Runner
 from carpool_batching.wrappers.queued import common_rows
 from carpool_server.backends.python.triton import messages
 from carpool_server.backends.python.triton.messages import NOTES, Entry
-from carpool_server.serving.gateway import Request
+from carpool_server.serving.request_ids import ids_behind
+
+
+class ToldAside(SessionError):
+    """The run of a decoupled model failed, and the request hears so after its replies."""
 
 
 class ListQueue(QueuedSession):
@@ -163,8 +169,7 @@ class _ListRunner(Runner):
         step: Any = asked.step or (0, False, False)
         if "sequence_id" in told:
             step = told["sequence_id"], told["sequence_start"], told["sequence_end"]
-        request = _request_behind(task)
-        ids = request.ids() if request else [""] * task.count
+        ids = ids_behind(task)
         left = 0 if task.deadline == math.inf else max(1, (task.deadline - self._clock()) * 1e6)
         return Entry(
             int(told.get("stream", number)),
@@ -179,19 +184,20 @@ class _ListRunner(Runner):
         )
 
     def _outcomes(self, batch: Batch, outputs: Tensors, count: int, run: RunMetadata) -> Outcomes:
-        def outcome(task: Task, layout: Layout, buffers: Sequence[Any]) -> tuple[Task, Outcome]:
+        def result(task: Task, layout: Layout, buffers: Sequence[Any]) -> Result:
             metadata = run._replace(queue_seconds=batch.started - task.arrived)
-            return task, Result(layout, buffers, (), metadata).only(task.plan.fetches)
+            return Result(layout, buffers, (), metadata).only(task.plan.fetches)
 
+        outcomes: Outcomes
         if NOTES not in outputs:
             layout, buffers = flatten(outputs)
             if len(batch.tasks) == 1 or not layout:
-                return [outcome(task, layout, buffers) for task in batch.tasks]
+                return [(task, result(task, layout, buffers)) for task in batch.tasks]
             outcomes, end, each = [], 0, layout[0].shape[0] // count
             for task in batch.tasks:
                 start, end = end, end + task.count
                 own = [rows_of(buffer, count, start, end) for buffer in buffers]
-                outcomes.append(outcome(task, with_rows(layout, each * task.count), own))
+                outcomes.append((task, result(task, with_rows(layout, each * task.count), own)))
             return outcomes
         batch.tasks[:] = one_by_one(batch.tasks)
         by_place: list[dict[str, Any]] = [{} for _ in batch.tasks]
@@ -199,15 +205,12 @@ class _ListRunner(Runner):
             if key != NOTES:
                 place, _, name = key.partition("/")
                 by_place[int(place)][name] = array
-        errors = messages.from_tensor(outputs[NOTES])
-        return [
-            (task, messages.error_from(error)) if error else outcome(task, *flatten(arrays))
-            for task, error, arrays in zip(batch.tasks, errors, by_place, strict=True)
-        ]
-
-
-def _request_behind(task: object) -> Request | None:
-    """A step, a stream and a trial each queue a copy of the caller's request."""
-    while isinstance(task, CallbackTask):
-        task = task.token
-    return task if isinstance(task, Request) else None
+        outcomes, remarks = [], messages.from_tensor(outputs[NOTES])
+        for task, remark, arrays in zip(batch.tasks, remarks, by_place, strict=True):
+            if remark is None:
+                outcomes.append((task, ToldAside(Code.INTERNAL, "execute raised")))
+            elif isinstance(error := messages.answer_from(remark, {}), SessionError):
+                outcomes.append((task, error))
+            else:
+                outcomes.append((task, result(task, *flatten(arrays)).annotated(remark)))
+        return outcomes

@@ -6,6 +6,8 @@ import contextlib
 import json
 import os
 import queue
+import shutil
+import socket
 import subprocess
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +18,12 @@ import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from benchmarks.harness import machine
-from benchmarks.peers.servers import triton_command
+from benchmarks.peers.servers import free_ports, triton_command
 from carpool_client import CarpoolError, Client
 from support import models
+from support.lasting import events, post
 from support.scripted import eventually
-from support.servers import metric, serving
+from support.servers import ServerProcess, http_get, metric, serving
 
 TRITON = machine.ROOT / "build" / "peers" / "triton"
 PRELUDE = """
@@ -43,6 +46,7 @@ XY = """
 input { name: "x" data_type: TYPE_INT32 dims: 1 }
 output { name: "y" data_type: TYPE_INT32 dims: 1 }
 """
+DECOUPLED = " model_transaction_policy { decoupled: true }"
 CODES = ["UNKNOWN", "INTERNAL", "NOT_FOUND", "INVALID_ARG", "UNAVAILABLE", "UNSUPPORTED"]
 CODES += ["ALREADY_EXISTS", "CANCELLED"]
 MODELS = {
@@ -111,7 +115,7 @@ MODELS = {
         """,
     ),
     "counting": (
-        XY + "model_transaction_policy { decoupled: true }",
+        XY + DECOUPLED,
         """
         def execute(self, requests):
             for request in requests:
@@ -164,15 +168,127 @@ MODELS = {
             return [response(y=np.int32([[total]])) for total in self.sums[: len(requests)]]
         """,
     ),
+    "scripted": (
+        XY + DECOUPLED,
+        """
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            error = pb.InferenceResponse(error=pb.TritonError("no", pb.TritonError.INVALID_ARG))
+            for place, word in enumerate(json.loads(requests[0].parameters())["script"].split()):
+                assert word != "raise"
+                answers = {"y": response(y=np.int32([place])), "error": error, "": None}
+                sender.send(answers[word.rstrip(".")], int(word.endswith(".")))
+        """,
+    ),
+    "generating": (
+        """max_batch_size: 4
+        input { name: "text" data_type: TYPE_STRING dims: -1 }
+        input { name: "square" data_type: TYPE_FP32 dims: [2, 2] optional: true }
+        output { name: "same" data_type: TYPE_STRING dims: -1 }
+        output { name: "told" data_type: TYPE_STRING dims: 1 }""",
+        """
+        def execute(self, requests):
+            [request] = requests
+            shapes = {x.name(): x.as_numpy().shape for x in request.inputs()}
+            told = json.dumps(shapes | json.loads(request.parameters()))
+            return [response(same=given(request, "text"), told=np.array([[told]], object))]
+        """,
+    ),
+    "oldest": (
+        XY
+        + """max_batch_size: 2 sequence_batching {
+          max_sequence_idle_microseconds: 60000000 oldest { max_candidate_sequences: 4 }
+          control_input {
+            name: "END" control { kind: CONTROL_SEQUENCE_END bool_false_true: [false, true] }
+          }
+        }""",
+        """
+        sums = {}
+
+        def execute(self, requests):
+            return [self.one(request, request.correlation_id()) for request in requests]
+
+        def one(self, request, key):
+            self.sums[key] = given(request) + (0 if request.flags() & 1 else self.sums[key])
+            return response(y=self.sums[key] * (-1 if given(request, "END").item() else 1))
+        """,
+    ),
+    "implicit": (
+        XY
+        + """max_batch_size: 2 sequence_batching {
+          state {
+            input_name: "h" output_name: "h_next" data_type: TYPE_INT32 dims: 2
+            initial_state { data_type: TYPE_INT32 dims: 2 data_file: "first" name: "first" }
+          }
+        }""",
+        """
+        def execute(self, requests):
+            states = [given(request, "h") for request in requests]
+            return [response(y=h.sum(1, np.int32)[None], h_next=2 * h) for h in states]
+        """,
+    ),
+    "thrice": (
+        XY
+        + """max_batch_size: 4 model_transaction_policy { decoupled: true }
+        sequence_batching {
+          max_sequence_idle_microseconds: 60000000 oldest { max_candidate_sequences: 4 }
+        }""",
+        """
+        def execute(self, requests):
+            for request in requests:
+                for i in range(3):
+                    y = 3 * given(request) + i
+                    request.get_response_sender().send(response(y=y), int(i == 2))
+        """,
+    ),
+    "forwarding": (
+        XY,
+        """
+        def execute(self, requests):
+            [request] = requests
+            answer = pb.InferenceRequest(
+                model_name="oldest", inputs=[pb.Tensor("x", given(request)[None])],
+                requested_output_names=["y"], correlation_id=request.correlation_id(),
+                flags=request.flags(),
+            ).exec()
+            if answer.has_error():
+                return [pb.InferenceResponse(error=answer.error())]
+            return [response(y=answer.output_tensors()[0].as_numpy()[0].copy())]
+        """,
+    ),
+    "measured": (
+        XY,
+        """
+        def initialize(self, args):
+            kinds = pb.MetricFamily
+            self.families = [
+                kinds(name=name, description="Of\\nours", kind=kind)
+                for name, kind in zip(
+                    ("seen", "last", "sizes"), (kinds.COUNTER, kinds.GAUGE, kinds.HISTOGRAM)
+                )
+            ]
+            self.seen = self.families[0].Metric(labels={"model": 'a "b"'})
+            self.last = self.families[1].Metric()
+            self.sizes = self.families[2].Metric(labels={"v": "1"}, buckets=[1, 5])
+
+        def execute(self, requests):
+            x = given(requests[0]).item()
+            self.seen.increment(x), self.last.set(x), self.sizes.observe(x)
+            return [response(y=np.int32([self.seen.value() * 10 + self.last.value()]))]
+        """,
+    ),
 }
+ENSEMBLES = {"twice": "double", "summed_and_doubled": "oldest"}
 ENSEMBLE = """
-platform: "ensemble" max_batch_size: 4
+platform: "ensemble" max_batch_size: 2
 ensemble_scheduling {
-  step { model_name: "double" model_version: -1
+  step { model_name: "%s" model_version: -1
     input_map { key: "x" value: "x" } output_map { key: "y" value: "between" } }
   step { model_name: "double" model_version: -1
-    input_map { key: "x" value: "between" } output_map { key: "y" value: "y" } }
+    input_map { key: "x" value: "between" } output_map { key: "y" value: "y" }
+    output_map { key: "told" value: "told" } }
 }
+output { name: "told" data_type: TYPE_STRING dims: 1 }
 """
 
 
@@ -185,39 +301,51 @@ def write_model(root, name, config, body):
         (root / name / "config.pbtxt").write_text(f'backend: "python"\n{cpu}\n{config}')
 
 
+def write_ensemble(root, name, first):
+    (root / name / "1").mkdir(parents=True)
+    (root / name / "config.pbtxt").write_text(ENSEMBLE % first + XY)
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, (config, body) in MODELS.items():
         write_model(root, name, config, body)
-    (root / "twice" / "1").mkdir(parents=True)
-    (root / "twice" / "config.pbtxt").write_text(ENSEMBLE + XY)
+    (root / "implicit" / "initial_state").mkdir()
+    (root / "implicit" / "initial_state" / "first").write_bytes(np.int32([3, 4]).tobytes())
+    for name, first in ENSEMBLES.items():
+        write_ensemble(root, name, first)
     return root
 
 
 @pytest.fixture(scope="module")
 def carpool(repository):
     with serving(repository, pools={"default": {"threads": 1}}) as server:
-        eventually(lambda: "twice" in {v.name for v in server.registry.served_versions()})
+        for name in (*MODELS, *ENSEMBLES):
+            server.registry.resolve(name)
         yield server
 
 
 @pytest.fixture(scope="module", params=["carpool", "triton"])
-def address(request, repository):
+def server(request, repository):
     if request.param == "carpool":
-        yield request.getfixturevalue("carpool").grpc_address
+        yield request.getfixturevalue("carpool")
         return
     if not (TRITON / "installed.txt").exists():
         pytest.skip("Triton is installed by `python -m benchmarks.peers`")
     command, variables, port = triton_command(TRITON, repository)
+    [http_port] = free_ports(1)
+    command.remove("--allow-http=false")
+    command += ["--http-address=127.0.0.1", f"--http-port={http_port}"]
     environment = os.environ | variables | {"PYTHONDONTWRITEBYTECODE": "1"}
     with subprocess.Popen(command, env=environment, stdout=-1, stderr=-2, text=True) as process:
         try:
             log = ""
-            while "Started GRPCInferenceService" not in log:
+            while "Started HTTPService" not in log:
                 log += (line := process.stdout.readline())
                 assert line, log
-            yield f"127.0.0.1:{port}"
+            eventually(lambda: is_listening(http_port))
+            yield ServerProcess(process, log, f"127.0.0.1:{port}", f"127.0.0.1:{http_port}")
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -225,9 +353,14 @@ def address(request, repository):
             process.kill()
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @pytest.fixture
-def client(address):
-    with triton.InferenceServerClient(address) as client:
+def client(server):
+    with triton.InferenceServerClient(server.grpc_address) as client:
         yield client
 
 
@@ -329,9 +462,236 @@ def test_sequences_keep_their_slots_and_a_third_waits_for_one(client):
     assert ask(client, "double", [[1]], sequence_id=5) == [[2]]
 
 
+def rest(server, model, x, **parameters):
+    """The output, or the status."""
+    given = {"name": "x", "datatype": "INT32", "shape": np.shape(x), "data": np.ravel(x).tolist()}
+    with post(server, f"{model}/infer", {"inputs": [given], "parameters": parameters}) as response:
+        outputs = {output["name"]: output for output in json.load(response).get("outputs", ())}
+    return outputs["y"]["data"] if outputs else response.status
+
+
+def streamed(client, count, *requests, **options):
+    """Each is a model, its x and the options of one request."""
+    results = queue.Queue()
+
+    def on_result(result, error):
+        if error:
+            return results.put(error.status() or "error")
+        is_final = result.get_response().parameters["triton_final_response"].bool_param
+        y = result.as_numpy("y")
+        return results.put(f"{'' if y is None else y.item()}{'.' * is_final}")
+
+    client.start_stream(on_result, **options)
+    for model, x, asked in requests:
+        client.async_stream_infer(model, fed(x), enable_empty_final_response=True, **asked)
+    received = [results.get(timeout=30) for _ in range(count)]
+    client.stop_stream()
+    assert results.empty()
+    return received
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "expected"),
+    [
+        ("twice", [[3], [4]], [12, 16]),
+        *(("double", [[-n]], s) for n, s in enumerate([500, 500, 404, 400, 503, 501, 400], 1)),
+        ("double", [[-100]], 500),
+        ("double", [[1]] * 5, 400),
+        ("counting", [1], 501),
+        ("slots", [[1]], 400),
+    ],
+)
+def test_answers_and_statuses_over_rest(server, model, x, expected):
+    assert rest(server, model, x) == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("y error y .", ["0", "error", "2", "."]),
+        ("error .", ["error", "."]),
+        ("y y raise", ["0", "1", "error"]),
+        ("y. raise", ["0."]),
+    ],
+)
+def test_an_error_response_need_not_be_the_last_and_overtakes_none(client, script, expected):
+    request = "scripted", [0], {"parameters": {"script": script}}
+    for _ in range(10):
+        assert streamed(client, len(expected), request) == expected
+
+
+@pytest.mark.parametrize(
+    "failing", [("scripted", [0], {"parameters": {"script": "error."}}), ("double", [[-4]], {})]
+)
+def test_a_header_makes_an_error_end_the_stream(client, failing):
+    headers = {"triton_grpc_error": "true"}
+    assert streamed(client, 1, failing, headers=headers) == ["StatusCode.INVALID_ARGUMENT"]
+
+
+def test_generate_and_its_events(server):
+    body = {"text": ["a", "é"], "heat": 1.5, "parameters": {"square": [1, 2, 3, 4], "on": True}}
+    with post(server, "generating/generate", body) as response:
+        reply = json.load(response)
+    told = {"text": [1, 2], "square": [1, 2, 2], "heat": 1.5, "on": True}
+    assert json.loads(reply.pop("told")) == told
+    assert reply == {"model_name": "generating", "model_version": "1", "same": ["a", "é"]}
+    for bad in ({}, {"text": "a", "list": [1]}, {"text": "a", "square": [1, 2, 3]}):
+        with post(server, "generating/generate_stream", bad) as response:
+            assert (response.status, list(json.load(response))) == (400, ["error"])
+    for script, expected in {".": [], "y y.": [0, 1], "y error.": [0, "no"]}.items():
+        with post(server, "scripted/generate_stream", {"x": 0, "script": script}) as response:
+            assert response.status == 200
+            assert [event.get("y", event.get("error")) for event in events(response)] == expected
+
+
+@pytest.mark.parametrize("ids", [(7, 8), ("a", "b")])
+@pytest.mark.parametrize(
+    ("model", "times", "refused"),
+    [("oldest", 1, 400), ("summed_and_doubled", 2, 400), ("forwarding", 1, 500)],
+)
+def test_sequences_directly_in_an_ensemble_and_through_a_call(server, model, times, refused, ids):
+    def step(sequence_id, x, **flags):
+        x = [x] if model == "forwarding" else [[x]]
+        return rest(server, model, x, sequence_id=sequence_id, **flags)
+
+    one, other = ids
+    answers = [step(one, 1, sequence_start=True), step(other, 10, sequence_start=True)]
+    answers += [step(one, 2), step(other, 20), step(other, 5, sequence_start=True), step(one, 3)]
+    assert answers == [[times * total] for total in (1, 10, 3, 30, 5, 6)]
+    assert [step(n, -x, sequence_end=True) for n, x in ((one, 7), (other, 6))] == [[times]] * 2
+    assert step(one, 1) == step(0, 1) == refused
+
+
+def test_an_ensemble_passes_the_id_and_parameters_to_its_steps(client):
+    for value in (1, 2):
+        result = client.infer("twice", fed([[1]]), request_id="r", parameters={"a": value})
+        assert json.loads(result.as_numpy("told")[0, 0])[:2] == ["r", {"a": value}]
+
+
+def test_the_replies_of_a_sequences_steps_keep_their_order(client):
+    steps = [
+        ("thrice", [[n]], {"sequence_id": 1, "sequence_start": n == 0, "sequence_end": n == 49})
+        for n in range(50)
+    ]
+    assert streamed(client, 150, *steps) == [f"{n}{'.' * (n % 3 == 2)}" for n in range(150)]
+
+
+def test_initial_and_implicit_state(server, client, carpool):
+    assert client.get_model_config("implicit").config.HasField("sequence_batching")
+    assert rest(server, "implicit", [[0]], sequence_id=1, sequence_start=True) == [7]
+    if server is carpool:  # Triton's Python backend stores no state.
+        assert [rest(server, "implicit", [[0]], sequence_id=1) for _ in "ab"] == [[14], [28]]
+
+
+def test_a_models_own_metrics(server, client, carpool):
+    assert [ask(client, "measured", [x]) for x in (1, 3, -1)] == [[11], [43], "INTERNAL"]
+    if server is carpool:
+        page = http_get(carpool, "/metrics")
+        assert "# HELP seen Of\\nours\n# TYPE seen counter\n" in page
+        assert '\nseen{model="a \\"b\\""} 4.0\n' in page
+        assert [metric(carpool, "sizes_bucket", le=le) for le in ("1.0", "5.0")] == [1, 2]
+        assert [metric(carpool, name) for name in ("last", "sizes_sum", "sizes_count")] == [3, 4, 2]
+
+
+def test_instances_share_a_metric_which_ends_with_them(tmp_path):
+    config, body = MODELS["measured"]
+    write_model(tmp_path, "m", config + "instance_group { kind: KIND_CPU }", body)
+    write_model(tmp_path, "clash", config, body.replace('"seen"', '"carpool_requests"'))
+    with serving(tmp_path) as server:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda _: rest(server, "m", [1]), range(40)))
+        assert metric(server, "sizes_count") == 40
+        assert "cannot name a metric" in server.registry.entry("clash").statuses[1].error
+    eventually(lambda: not server.registry.model_metrics.page())
+
+
+def test_a_responses_parameters_reach_callers_and_models(tmp_path):
+    body = """
+        def execute(self, requests):
+            for request in requests:
+                told = json.loads(request.parameters())
+                if inner := told.pop("ask", None):
+                    call = pb.InferenceRequest(
+                        model_name=inner, inputs=request.inputs(), parameters=told
+                    )
+                    told = json.loads(next(call.exec(decoupled=True)).parameters())
+                answer = pb.InferenceResponse([pb.Tensor("y", given(request))], parameters=told)
+                request.get_response_sender().send(answer, 1)
+    """
+    write_model(tmp_path, "once", XY + "max_batch_size: 4 dynamic_batching {}", body)
+    write_model(tmp_path, "many", XY + "max_batch_size: 4" + DECOUPLED, body)
+    told = {"a": -1, "b": "é", "c": True, "d": 0.5}
+    given = {"name": "x", "datatype": "INT32", "shape": [1, 1], "data": [1]}
+    with serving(tmp_path) as server, triton.InferenceServerClient(server.grpc_address) as client:
+        for asked in [told, told | {"ask": "many"}] * 8:  # Often enough to have been learned.
+            reply = client.infer("once", fed([[1]]), parameters=asked).get_response()
+            assert {key: x.ListFields()[0][1] for key, x in reply.parameters.items()} == told
+            with post(server, "once/infer", {"inputs": [given], "parameters": asked}) as response:
+                assert json.load(response)["parameters"] == told
+        with post(server, "many/generate_stream", {"x": 1, "ask": "once", **told}) as response:
+            assert events(response) == [told | {"model_name": "many", "model_version": "1", "y": 1}]
+
+
+def test_a_decoupled_step_refuses_its_ensemble(tmp_path):
+    write_model(tmp_path, "thrice", *MODELS["thrice"])
+    write_model(tmp_path, "double", *MODELS["double"])
+    write_ensemble(tmp_path, "both", "thrice")
+    with serving(tmp_path) as server:
+        statuses = lambda: server.registry.entry("both").statuses.values()  # noqa: E731
+        eventually(lambda: any("'thrice' streams its replies" in s.error for s in statuses()))
+
+
+def test_a_decoupled_version_that_only_sends_errors_gets_no_traffic(tmp_path):
+    body = """
+        def execute(self, requests):
+            threading.Timer(0.01, self.answer, [requests[0].get_response_sender()]).start()
+
+        def answer(self, sender):
+            version = int(os.path.basename(pb.get_model_dir()))
+            broken = pb.InferenceResponse(error=pb.TritonError("broken"))
+            sender.send(broken if version == 2 else response(y=np.int32([version])))
+            sender.send(flags=1)
+    """
+    write_model(tmp_path, "m", XY + DECOUPLED, body)
+
+    def add_version(number):
+        shutil.copytree(tmp_path / "m" / "1", tmp_path / "m" / ".new").rename(
+            tmp_path / "m" / str(number)
+        )
+
+    with serving(tmp_path, poll_interval_s=0.05) as server, Client(server.grpc_address) as client:
+
+        def answers():
+            return [reply["y"].item() for reply in client.stream("m", {"x": [0]})]
+
+        assert answers() == [1]
+        add_version(2)
+        eventually(lambda: server.registry.entry("m").tryouts)
+        assert [answers() for _ in range(7)] == [[1]] * 7
+        add_version(3)
+        eventually(lambda: answers() == [3] and 1 not in server.registry.entry("m").versions)
+
+
+def test_a_reader_that_stalls_execute_is_failed_and_others_go_on(tmp_path):
+    body = """
+        def execute(self, requests):
+            sender = requests[0].get_response_sender()
+            for _ in range(given(requests[0]).item()):
+                if not sender.is_cancelled():
+                    sender.send(response(y=np.zeros(2**18, np.int32)))
+            sender.send(flags=1)
+    """
+    write_model(tmp_path, "m", XY + DECOUPLED, body)
+    with serving(tmp_path) as server, Client(server.grpc_address) as client:
+        assert sum(1 for _ in client.stream("m", {"x": [100]})) == 100
+        next(stalled := client.stream("m", {"x": [1000]}))
+        assert len(list(client.stream("m", {"x": [2]}))) == 2
+        with pytest.raises(CarpoolError, match="read too slowly"):
+            sum(1 for _ in stalled)
+
+
 def test_a_decoupled_model_is_held_back_cancelled_and_may_die(carpool, caplog):
     with Client(carpool.grpc_address) as client:
-        assert sum(1 for _ in client.stream("counting", {"x": [5000]})) == 5000
         endless = client.stream("counting", {"x": [2**30]})
         next(endless)
         assert len(list(client.stream("counting", {"x": [3]}))) == 3
@@ -349,7 +709,7 @@ def test_calls_join_batches_a_cycle_is_refused_and_what_is_missing_is_named(tmp_
         async def execute(self, requests):
             x = given(requests[0])
             if x[0] == 2:
-                pb.MetricFamily
+                pb.load_model
             model, feed = ("half", np.float32([x])) if x[0] else ("m", x)
             calls = [pb.InferenceRequest(model_name=model, inputs=[pb.Tensor("x", feed)])] * 4
             answers = await asyncio.gather(*(call.async_exec() for call in calls))
@@ -368,7 +728,7 @@ def test_calls_join_batches_a_cycle_is_refused_and_what_is_missing_is_named(tmp_
         assert metric(server, "carpool_batches_total", model="half") == 1
         for x, words in (
             (0, "is waiting for this call's own"),
-            (2, "MetricFamily .* not supported"),
+            (2, "load_model .* not supported"),
         ):
             with pytest.raises(CarpoolError, match=words):
                 client.run("m", {"x": [x]}, timeout=30)

@@ -2,14 +2,15 @@
 
 A run's feeds are those of its requests end to end, with a list of `Entry` under the name `NOTES`.
 Its outputs are those of the responses end to end, if they are all alike. Otherwise each has its
-request's place before its name, and `NOTES` has each request's error or null.
+request's place before its name, and `NOTES` has each request's `Remark`. A decoupled
+model's run has no outputs, or a null remark for each request if `execute` raised.
 
 All else goes over the worker's side channel at any time, as a JSON list that starts with its kind.
 """
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,8 +19,31 @@ from carpool_batching.core.dtypes import Array
 from carpool_batching.process.channel import encode
 
 NOTES = ""
-# A decoupled model may be this far ahead of a request's reader, who reports each half of it.
-MOST_UNREAD_REPLIES, MOST_UNREAD_BYTES = 4096, 16 * 2**20
+# A decoupled model may be this far ahead of a request's reader, who reports each sixteenth of it.
+MOST_UNREAD_BYTES = 16 * 2**20
+_BYTES_FOR_A_REPLY = 512  # About what the objects that hold one take.
+
+Answer: TypeAlias = Tensors | SessionError | None
+"""None stands for the end of a decoupled model's responses."""
+Remark: TypeAlias = tuple[str, str] | str | None
+"""What goes with an answer's tensors: an error's code and message, or the parameters, if any."""
+
+
+class Annotated(dict[str, Array]):
+    """The outputs of a response that has parameters."""
+
+    parameters: str
+
+
+def annotated(outputs: Tensors, parameters: str) -> Tensors:
+    if parameters:
+        outputs = Annotated(outputs)
+        outputs.parameters = parameters
+    return outputs
+
+
+def parameters_of(answer: Answer) -> str:
+    return answer.parameters if isinstance(answer, Annotated) else ""
 
 
 class Entry(NamedTuple):
@@ -51,14 +75,24 @@ def aside(head: Sequence[object], tensors: Tensors | None = None) -> bytes:
     return b"".join(encode(json.dumps(head).encode(), tensors or {}))
 
 
-def error_fields(error: SessionError | None) -> tuple[str, str] | None:
-    return (error.code.name, error.message) if error else None
+def remark_on(answer: Answer) -> Remark:
+    if isinstance(answer, SessionError):
+        return answer.code.name, answer.message
+    return None if answer is None else parameters_of(answer)
 
 
-def error_from(fields: Sequence[str]) -> SessionError:
-    return SessionError(Code[fields[0]], fields[1])
+def answer_from(remark: Remark, tensors: Tensors) -> Answer:
+    if isinstance(remark, str):
+        return annotated(tensors, remark)
+    return SessionError(Code[remark[0]], remark[1]) if remark else None
 
 
-def weight(tensors: Tensors) -> int:
+def tensors_of(answer: Answer) -> Tensors:
+    return {} if answer is None or isinstance(answer, SessionError) else answer
+
+
+def weight(answer: Answer) -> int:
     """The same on both sides."""
-    return sum(sum(map(len, x.flat)) if x.dtype.hasobject else x.nbytes for x in tensors.values())
+    arrays = tensors_of(answer).values()
+    size = sum(sum(map(len, x.flat)) if x.dtype.hasobject else x.nbytes for x in arrays)
+    return size + sum(map(len, remark_on(answer) or ())) + _BYTES_FOR_A_REPLY

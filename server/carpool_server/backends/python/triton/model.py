@@ -80,8 +80,7 @@ class TritonSession(Session):
         listed = self._in_slots(requests) if requests[0]._entry.slot is not None else requests
         try:
             if self._spec.streams:
-                self._start(requests, listed)
-                return {}
+                return self._start(requests, listed)
             responses = self._responses(listed)
         except Exception as error:
             raise self._told(error, len(requests)) from error
@@ -158,7 +157,7 @@ class TritonSession(Session):
             for number, response in zip(numbers, returned, strict=True)
         ]
 
-    def _start(self, requests: list[InferenceRequest], listed: list[InferenceRequest]) -> None:
+    def _start(self, requests: list[InferenceRequest], listed: list[InferenceRequest]) -> Tensors:
         numbers = [request._number for request in requests if request._number != _NOBODY]
         senders = [request.get_response_sender() for request in requests]
         self._link.accept(numbers)
@@ -179,8 +178,11 @@ class TritonSession(Session):
                 raise model_fault("execute must return None, since the model is decoupled")
         except Exception as error:
             fail(error)
-            raise
+            if not numbers:  # A warm-up.
+                raise
+            return {NOTES: messages.as_tensor([None] * len(requests))}
         self._link.send(["returned", numbers])
+        return {}
 
     def _on_loop(self, coroutine: Any) -> Future[Any]:
         if self._loop is None:
@@ -210,8 +212,8 @@ class TritonSession(Session):
         if error := response._error:
             return error.told()
         try:
-            arrays = arrays_of(response._tensors)
-            return _reshaped(arrays, self._reshapes["output"])
+            arrays = _reshaped(arrays_of(response._tensors), self._reshapes["output"])
+            return messages.annotated(arrays, response._parameters)
         except (AttributeError, ValueError) as raised:
             return model_fault(f"the model gave a bad output: {raised}")
 
@@ -237,7 +239,7 @@ def _reshaped(arrays: Tensors, changes: Mapping[str, Sequence[Sequence[int]]]) -
 
 
 def _joined(answers: Sequence[Tensors | SessionError]) -> Tensors:
-    good = [answer for answer in answers if not isinstance(answer, SessionError)]
+    good = [each for each in answers if not isinstance(each, SessionError | messages.Annotated)]
     if len(good) == len(answers):
         if len(good) == 1:
             return good[0]
@@ -245,12 +247,10 @@ def _joined(answers: Sequence[Tensors | SessionError]) -> Tensors:
         rows = {x.shape[:1] for x in good[0].values()}
         if len(forms) == len(rows) == 1 and rows != {()}:
             return {name: np.concatenate([each[name] for each in good]) for name in good[0]}
-    errors = [messages.error_fields(a) if isinstance(a, SessionError) else None for a in answers]
-    return {NOTES: messages.as_tensor(errors)} | {
+    return {NOTES: messages.as_tensor([*map(messages.remark_on, answers)])} | {
         f"{place}/{name}": array
         for place, answer in enumerate(answers)
-        if not isinstance(answer, SessionError)
-        for name, array in answer.items()
+        for name, array in messages.tensors_of(answer).items()
     }
 
 
@@ -301,12 +301,13 @@ def _imported(path: Path) -> Any:
 
 def _arguments(config: Mapping[str, Any], folder: Path, options: LoadOptions) -> dict[str, str]:
     is_numbered, gpu = folder.name.isdigit(), options.cuda_index()
+    places_itself = any(group["kind"] == "KIND_MODEL" for group in config.get("instance_group", ()))
     return {
         "model_config": json.dumps(config),
         "model_name": options.name,
         "model_version": folder.name if is_numbered else "1",
         "model_repository": str(folder.parent if is_numbered else folder),
         "model_instance_name": f"{options.name}_0_{options.instance}",
-        "model_instance_kind": "CPU" if gpu is None else "GPU",
+        "model_instance_kind": "GPU" if gpu is not None else "MODEL" if places_itself else "CPU",
         "model_instance_device_id": str(gpu or 0),
     }

@@ -1,21 +1,21 @@
 """The requests of `triton_python_backend_utils`: those that a model gets, and makes."""
 
 import asyncio
-import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from carpool_batching import SessionError
-from carpool_server.backends.python.triton.link import Answer, Link
-from carpool_server.backends.python.triton.messages import Entry
+from carpool_server.backends.python.triton.link import Link
+from carpool_server.backends.python.triton.messages import Answer, Entry, parameters_of
 from carpool_server.backends.python.triton.values import (
     InferenceResponse,
     Tensor,
     TritonError,
     TritonModelException,
     arrays_of,
+    as_json,
     unsupported,
 )
 
@@ -53,14 +53,9 @@ class InferenceRequest:
         trace: object = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        if not isinstance(parameters or {}, dict) or not all(
-            isinstance(key, str) and isinstance(value, str | int | float)
-            for key, value in (parameters or {}).items()
-        ):
-            raise TritonModelException("parameters must be a dict of text, numbers and booleans")
-        text = json.dumps(parameters, separators=(",", ":")) if parameters else ""
+        text = as_json(parameters) if parameters else ""
         fetches = list(requested_output_names)
-        self._entry = Entry(-1, (), None, fetches, text, timeout, correlation_id, flags)
+        self._entry = Entry(-1, [request_id], None, fetches, text, timeout, correlation_id, flags)
         self._id, self._inputs = request_id, list(inputs)
         self._callee = {"model": model_name, "version": model_version}
 
@@ -85,8 +80,8 @@ class InferenceRequest:
     def parameters(self) -> str:
         return self._entry.parameters or "{}"
 
-    def requested_output_names(self) -> list[str]:
-        return sorted(self._entry.fetches)
+    def requested_output_names(self) -> set[str]:
+        return set(self._entry.fetches)
 
     def trace(self) -> "_Trace":
         return _Trace()
@@ -181,4 +176,6 @@ def _responses(
 def _response(answer: Answer) -> InferenceResponse:
     if isinstance(answer, SessionError):
         return InferenceResponse(error=TritonError(answer.message))
-    return InferenceResponse([Tensor(name, array) for name, array in (answer or {}).items()])
+    response = InferenceResponse([Tensor(name, array) for name, array in (answer or {}).items()])
+    response._parameters = parameters_of(answer)
+    return response

@@ -9,6 +9,7 @@ import numpy as np
 from carpool_batching.core.dtypes import NUMPY_DTYPES, Array
 from carpool_server.backends.python.triton.config import DTYPES, ModelConfig, is_decoupled
 from carpool_server.backends.python.triton.link import Link
+from carpool_server.backends.python.triton.metrics import Metric, MetricFamily
 from carpool_server.backends.python.triton.requests import InferenceRequest, PreferredMemory
 from carpool_server.backends.python.triton.values import (
     InferenceResponse,
@@ -23,6 +24,8 @@ from carpool_server.common.raw_strings import pack_strings, unpack_strings
 __all__ = [
     "InferenceRequest",
     "InferenceResponse",
+    "Metric",
+    "MetricFamily",
     "ModelConfig",
     "PreferredMemory",
     "Tensor",

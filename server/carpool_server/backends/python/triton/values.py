@@ -1,5 +1,6 @@
 """The tensors, responses and errors of `triton_python_backend_utils`."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -92,7 +93,7 @@ class _Capsule:
 
 
 class InferenceResponse:
-    __slots__ = ("_error", "_tensors")
+    __slots__ = ("_error", "_parameters", "_tensors")
 
     def __init__(
         self,
@@ -100,8 +101,7 @@ class InferenceResponse:
         error: TritonError | None = None,
         parameters: object = None,
     ) -> None:
-        if parameters:
-            raise unsupported("InferenceResponse(parameters=)")
+        self._parameters = as_json(parameters) if parameters else ""
         self._tensors = list(output_tensors)
         self._error = TritonError(error) if isinstance(error, str) else error
 
@@ -115,7 +115,20 @@ class InferenceResponse:
         return self._error
 
     def parameters(self) -> str:
-        return "{}"
+        return self._parameters
+
+
+def as_json(parameters: object) -> str:
+    if not isinstance(parameters, dict) or not all(
+        isinstance(key, str) and isinstance(value, str | int | float)
+        for key, value in parameters.items()
+    ):
+        raise TritonModelException("parameters must be a dict of text, numbers and booleans")
+    if any(
+        isinstance(value, int) and not -(2**63) <= value < 2**63 for value in parameters.values()
+    ):
+        raise TritonModelException("a whole number among parameters must fit in 64 bits")
+    return json.dumps(parameters, separators=(",", ":"))
 
 
 def arrays_of(tensors: Sequence[Tensor]) -> dict[str, Array]:
