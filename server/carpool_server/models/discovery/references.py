@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from carpool_server.models.discovery.text_files import step_folders
 from carpool_server.settings import Layer
 
 _MAX_TEXT_BYTES = 2**20
+# Python 3.11's parser shares its depth among threads, and raises SystemError if two are in it.
+_parsing = threading.Lock()
 _PATH_LIKE = re.compile(r"[\w./ -]{1,200}")
 _HAS_SUFFIX = re.compile(r".+\.[A-Za-z]\w*")
 
@@ -41,7 +44,10 @@ def references(file: Path, triton: TritonReader = NO_TRITON) -> frozenset[str]:
         elif file.name == MODULES and size <= _MAX_TEXT_BYTES:
             found.update(step_folders(file))
         elif suffix == ".py" and size <= _MAX_TEXT_BYTES:
-            for node in ast.walk(ast.parse(file.read_bytes())):
+            source = file.read_bytes()
+            with _parsing:
+                tree = ast.parse(source)
+            for node in ast.walk(tree):
                 found.update(_modules(node), _data_paths(node))
         elif meant_name(file.name).lower().endswith(".toml") and size <= _MAX_TEXT_BYTES:
             settings = tomllib.loads(file.read_text("utf-8-sig"))
