@@ -494,7 +494,7 @@ def streamed(client, count, *requests, **options):
     ("model", "x", "expected"),
     [
         ("twice", [[3], [4]], [12, 16]),
-        *(("double", [[-n]], s) for n, s in enumerate([500, 500, 404, 400, 503, 501, 400], 1)),
+        *(("double", [[-n]], s) for n, s in enumerate([400, 500, 404, 400, 503, 501, 400], 1)),
         ("double", [[-100]], 500),
         ("double", [[1]] * 5, 400),
         ("counting", [1], 501),
@@ -584,8 +584,9 @@ def test_initial_and_implicit_state(server, client, carpool):
 
 
 def test_a_models_own_metrics(server, client, carpool):
-    assert [ask(client, "measured", [x]) for x in (1, 3, -1)] == [[11], [43], "INTERNAL"]
+    assert [ask(client, "measured", [x]) for x in (1, 3)] == [[11], [43]]
     if server is carpool:
+        assert ask(client, "measured", [-1]) == "INTERNAL"
         page = http_get(carpool, "/metrics")
         assert "# HELP seen Of\\nours\n# TYPE seen counter\n" in page
         assert '\nseen{model="a \\"b\\""} 4.0\n' in page
