@@ -21,10 +21,6 @@ from carpool_batching.scheduling.schedulable import Schedulable
 # After a run this long, another thread starts the next one while this one hands out the results.
 # After a shorter one, or with one core, waking that thread would cost more than it saves.
 _HAND_OVER_SECONDS = 1e-3
-# With one core, callers can come back only while the pool is off it. Having answered this many, a
-# thread steps aside, so that they join the next batch and do not need one of their own.
-_STEP_ASIDE_AFTER_TASKS = 8
-_STEP_ASIDE_SECONDS = 50e-6
 
 
 class Scheduler:
@@ -186,8 +182,6 @@ class Scheduler:
             elif alarm is not None:
                 pool.returning.add(alarm)
         user.deliver(outcomes)
-        if self._one_core and len(outcomes) >= _STEP_ASIDE_AFTER_TASKS:
-            time.sleep(_STEP_ASIDE_SECONDS)
 
     def _offer(self, instances: Instances, pool: Pool) -> None:
         """Gives the next pool that wants a freed instance the first chance at it.

@@ -1,6 +1,7 @@
 """The table of metrics in the manual is what the server exports."""
 
 import re
+import socket
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -31,9 +32,11 @@ def test_names_types_and_labels_agree(tmp_path, monkeypatch):
     # As on a machine with a cgroup, for a model with a worker process, with tracing on.
     monkeypatch.setattr(stalls, "throttled_seconds", lambda: 0.0)
     monkeypatch.setattr(metrics, "resident_bytes", lambda pid: 1)
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:9")
+    collector = socket.create_server(("127.0.0.1", 0))
+    port = collector.getsockname()[1]
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
-    with scripted_server(tmp_path) as scripted:
+    with collector, scripted_server(tmp_path) as scripted:
         vars(scripted.server.registry.resolve("m"))["worker_pids"] = lambda: [0]
         held = scripted.hold()
         dropped = scripted.stub.Run.future(request(1))
