@@ -76,7 +76,7 @@ def overload(rounds: Rounds) -> Iterator[Row]:
 
         results = rounds.longer(LONG_ROUNDS).alternate({"on time": on_time, name: bare})
     measure = f"`overload`: answers on time at {OVERLOAD}x capacity, against the bare model's best"
-    yield compared(measure, results, *results, at_least=0.85)
+    yield compared(measure, results, *results, at_least=0.92)
     yield judged("Their p99 latency", spread(results["on time"], "p99_ms"), " ms")
 
 

@@ -81,6 +81,10 @@ class Call(ABC):
     @abstractmethod
     def reply(self, payload: bytes) -> None: ...
 
+    def reply_with(self, pieces: Sequence[Buffer]) -> None:
+        """For a transport that can join them without the GIL."""
+        self.reply(b"".join(pieces))
+
     @abstractmethod
     def fail(self, error: SessionError) -> None: ...
 

@@ -138,13 +138,16 @@ class GrpcQuestion(Question):
         return parts and [*parts, self.id_field << 3 | _LENGTH_DELIMITED]
 
     def reply(self, result: Result, version: ServedVersion, request_id: bytes) -> bytes:
+        return b"".join(self._pieces(result, version, request_id))
+
+    def _pieces(self, result: Result, version: ServedVersion, request_id: bytes) -> list[Buffer]:
         if parts := self.parts(result, version):
             pieces = [part[0] if isinstance(part, tuple) else part for part in parts]
         else:
             pieces = [*self.built(result, version)]
         if request_id:
             pieces += (field_start(self.id_field, len(request_id)), request_id)
-        return b"".join(pieces)  # type: ignore[arg-type]
+        return pieces
 
     def fail(self, callers: Callers, error: SessionError, has_started: bool, more: Headers) -> None:
         callers.fail(*as_status(self.told(error, has_started)))
@@ -156,12 +159,12 @@ class GrpcQuestion(Question):
             call.fail(self.told(outcome, True))
             return
         try:
-            reply = self.reply(outcome, version, request_id)
+            pieces = self._pieces(outcome, version, request_id)
         except Exception as error:
             call.fail(self.told(for_the_caller(error), True))
             return
         self.succeeded(monotonic() - began, outcome.metadata, 1)
-        call.reply(reply)
+        call.reply_with(pieces)
 
 
 def answer_with(

@@ -8,7 +8,7 @@ from carpool_batching import CancellationToken, InvalidInput, Result, SessionErr
 from carpool_batching.core.dtypes import STRING_DTYPES
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
 from carpool_server.common.text import bounded_text
-from carpool_server.protocols.common import wire
+from carpool_server.protocols.common import lending, wire
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
@@ -60,6 +60,7 @@ _PARAMETER_FIELDS = {
     str: "string_param",
 }
 _SMALL_BYTES, _MAX_HEADS = 8192, 256
+_RAW_INPUT: tuple[int] = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
 _RAW_OUTPUT: int = InferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _INFER_RESPONSE: int = StreamResponse.INFER_RESPONSE_FIELD_NUMBER
 _FINAL_FLAGS: list[bytes] = [
@@ -83,19 +84,18 @@ class InferDecoder:
         self._settings = settings
         self._api = api
         self._heads: dict[bytes, tuple[InferQuestion, list[int]]] = {}
-        data_field = (InferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,)
-        self.decode = caching(self._parse, data_field, InferRequest.ID_FIELD_NUMBER).decode
+        self.decode = caching(self._parse, _RAW_INPUT, InferRequest.ID_FIELD_NUMBER).decode
 
     def _parse(self, payload: bytes) -> Decoded["InferQuestion"]:
         if self._heads and len(payload) <= _SMALL_BYTES and (known := self._recall(payload)):
             return known
         with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
-            request = wire.parse(InferRequest, payload)
+            request, redeem = lending.parse(InferRequest, payload, _RAW_INPUT)
             arrival.request_id = request.id
             arrival.names(*(to := target(request.model_name, request.model_version)))
             check_names("inputs", request.inputs)
             check_names("outputs", request.outputs)
-            layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes))
+            layout, buffers = arrange(_inputs(request, self._settings.max_request_bytes, redeem))
             outputs = [(output.name, _plain(output.parameters)) for output in request.outputs]
             inference = interpret(self._api, to, layout, _plain(request.parameters), outputs)
         if layout and not (request.raw_input_contents or self._settings.triton.always_raw):
@@ -218,7 +218,7 @@ def _plain(parameters: Mapping[str, Any]) -> Parameters:
     return {name: value for name in parameters for _, value in parameters[name].ListFields()}
 
 
-def _inputs(request: Any, limit: int) -> list[tuple[TensorInfo, Buffer]]:
+def _inputs(request: Any, limit: int, redeem: lending.Redeem) -> list[tuple[TensorInfo, Buffer]]:
     declared = [tensors.declared(i.name, i.datatype, i.shape) for i in request.inputs]
     check_decoded_size(make_layout(declared), limit)
     raw = request.raw_input_contents
@@ -235,7 +235,7 @@ def _inputs(request: Any, limit: int) -> list[tuple[TensorInfo, Buffer]]:
             f"`raw_input_contents` has {len(raw)} entries, expected {len(declared)}: one for each "
             "input"
         )
-    return [(t, tensors.from_raw(t, data)) for t, data in zip(declared, raw, strict=True)]
+    return [(t, tensors.from_raw(t, redeem(data))) for t, data in zip(declared, raw, strict=True)]
 
 
 def _typed(tensor: TensorInfo, contents: Any) -> Buffer:

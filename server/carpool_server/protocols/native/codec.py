@@ -10,7 +10,7 @@ from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_batching.core.session import Step
 from carpool_protos.tensors import DTYPE_NAMES, DTYPE_NUMBERS, tensor_start
 from carpool_protos.v1.inference_pb2 import RunRequest, RunResponse, SequenceStep, Tensor
-from carpool_server.protocols.common import wire
+from carpool_server.protocols.common import lending, wire
 from carpool_server.protocols.common.arrival import Arrival
 from carpool_server.protocols.common.buffers import arrange, encoded_strings, strings_buffer
 from carpool_server.protocols.common.limits import STRING_OVERHEAD_BYTES, check_names
@@ -32,6 +32,7 @@ from carpool_server.transports.errors import NotStarted
 # `RunMetadata` has only fields of fixed width, so one call encodes it: each tag, then its value.
 _pack_metadata = struct.Struct("<2s Bd Bd Bd BI BI BI BB").pack
 _METADATA_START = wire.field_start(RunResponse.METADATA_FIELD_NUMBER, 44)
+_DATA_FIELD = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
 
 
 class RunDecoder:
@@ -44,18 +45,17 @@ class RunDecoder:
         self._gateway = gateway
         self._api = api
         self._max_request_bytes = max_request_bytes
-        data_field = (RunRequest.FEEDS_FIELD_NUMBER, Tensor.DATA_FIELD_NUMBER)
-        self.decode = caching(self.parse, data_field, RunRequest.ID_FIELD_NUMBER).decode
+        self.decode = caching(self.parse, _DATA_FIELD, RunRequest.ID_FIELD_NUMBER).decode
 
     def parse(self, payload: bytes) -> Decoded["RunQuestion"]:
         """What `decode` does with a request that is like none before it."""
         with Arrival(self._gateway, Header(self._api, "", ())) as arrival:
-            request = wire.parse(RunRequest, payload)
+            request, redeem = lending.parse(RunRequest, payload, _DATA_FIELD)
             version = request.version if request.HasField("version") else None
             arrival.names(request.model, version, request.label)
             arrival.request_id = request.id
             _check_size(request, len(payload), self._max_request_bytes)
-            layout, buffers = arrange([_read(tensor) for tensor in request.feeds])
+            layout, buffers = arrange([_read(tensor, redeem) for tensor in request.feeds])
             step = _step(request.sequence) if request.HasField("sequence") else None
         header = Header(
             self._api,
@@ -135,11 +135,11 @@ def _check_size(request: RunRequest, sent_bytes: int, max_bytes: int) -> None:
         raise SessionError(Code.RESOURCE_EXHAUSTED, message)
 
 
-def _read(tensor: Tensor) -> tuple[TensorInfo, Buffer]:
+def _read(tensor: Tensor, redeem: lending.Redeem) -> tuple[TensorInfo, Buffer]:
     dtype = DTYPE_NAMES.get(tensor.dtype)
     if dtype is None:
         raise InvalidInput(f"input {tensor.name!r} has dtype {tensor.dtype}, which is no DataType")
-    info, data = TensorInfo(tensor.name, dtype, tuple(tensor.shape)), tensor.data
+    info, data = TensorInfo(tensor.name, dtype, tuple(tensor.shape)), redeem(tensor.data)
     is_strings = dtype in STRING_DTYPES
     if data if is_strings else tensor.strings:
         used, wanted = ("data", "strings") if is_strings else ("strings", "data")

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 from carpool_batching import CancellationToken, Result
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo
-from carpool_server.protocols.common import wire
+from carpool_server.protocols.common import lending, wire
 from carpool_server.protocols.common.limits import check_names
 from carpool_server.protocols.common.question import named_outputs, starts_of, with_buffers
 from carpool_server.protocols.common.templates import Decoded, TemplateCache
@@ -19,24 +18,24 @@ from carpool_server.transports.calls import BundleHandler, Call, ReplyPart
 
 # On the wire a map is a list of messages with these two fields.
 _KEY, _VALUE = 1, 2
+_CONTENT = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE, tensors.CONTENT_FIELD)
+_FLOATS = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE, tensors.FLOATS_FIELD)
 
 
 class PredictDecoder:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        tensor = (PredictRequest.INPUTS_FIELD_NUMBER, _VALUE)
         # Python clients send `tensor_content`. Most others send `float_val`, which is raw data too.
-        fields = [(*tensor, tensors.CONTENT_FIELD), (*tensor, tensors.FLOATS_FIELD)]
-        self.decode = TemplateCache(self._parse, fields).decode
+        self.decode = TemplateCache(self._parse, [_CONTENT, _FLOATS]).decode
 
     def _parse(self, payload: bytes) -> Decoded["PredictQuestion"]:
         header = unnamed(PREDICT)
         with self._shared.arrival(header) as arrival:
-            request: Any = wire.parse(PredictRequest, payload)
+            request, redeem = lending.parse(PredictRequest, payload, _CONTENT)
             arrival.header = header = header_for(PREDICT, request)
             check_names("output filters", request.output_filter)
             limit = self._shared.options.max_request_bytes
-            layout, buffers = tensors.read_tensors(request.inputs, limit)
+            layout, buffers = tensors.read_tensors(request.inputs, limit, redeem)
         header = header._replace(layout=layout, fetches=tuple(request.output_filter))
         return PredictQuestion(self._shared, header), buffers, b""
 

@@ -11,6 +11,7 @@ from carpool_batching.core.dtypes import NUMPY_DTYPES, STRING_DTYPES, Array
 from carpool_batching.core.layout import Buffer, Layout, TensorInfo, buffer_of, make_layout
 from carpool_server.protocols.common import wire
 from carpool_server.protocols.common.buffers import encoded_strings, strings_buffer
+from carpool_server.protocols.common.lending import Redeem, as_it_is
 from carpool_server.protocols.common.limits import check_decoded_size, check_names
 from carpool_server.protocols.common.typed_fields import read_field, write_field
 from carpool_server.protocols.tf_serving.messages import TensorProto
@@ -63,7 +64,9 @@ def dtype_word(dtype: str) -> str:
     return data_type(dtype).removeprefix("DT_").lower()
 
 
-def read_tensors(tensors: Mapping[str, Any], max_bytes: int) -> tuple[Layout, list[Buffer]]:
+def read_tensors(
+    tensors: Mapping[str, Any], max_bytes: int, redeem: Redeem = as_it_is
+) -> tuple[Layout, list[Buffer]]:
     """A buffer is `bytes` only if it is a tensor's one source of data, whole and unchanged."""
     check_names("inputs", tensors)
     layout = make_layout([_describe(name, tensor) for name, tensor in tensors.items()])
@@ -72,7 +75,7 @@ def read_tensors(tensors: Mapping[str, Any], max_bytes: int) -> tuple[Layout, li
     buffers = []
     for info, tensor in pairs:
         try:
-            buffers.append(_read_data(info, tensor))
+            buffers.append(_read_data(info, tensor, redeem(tensor.tensor_content)))
         except InvalidInput as error:
             raise _unreadable(info.name, error.message) from None
     return layout, buffers
@@ -119,10 +122,10 @@ def _filled_string_bytes(info: TensorInfo, tensor: Any) -> int:
     return max(0, info.size - len(values)) * len(values[-1])
 
 
-def _read_data(info: TensorInfo, tensor: Any) -> Buffer:
-    content = tensor.tensor_content
+def _read_data(info: TensorInfo, tensor: Any, content: bytes | memoryview) -> Buffer:
     if info.dtype in STRING_DTYPES:
-        strings = _split_strings(content, info.size) if content and info.size else tensor.string_val
+        is_packed = content and info.size
+        strings = _split_strings(bytes(content), info.size) if is_packed else tensor.string_val
         return _filled(strings_buffer(strings), info.size, b"")
     if not info.size:
         return b""

@@ -15,7 +15,10 @@ class Front:
         """Serves a duplicate of a listening socket. Raises `ValueError` for unusable TLS files."""
 
     def take(self, is_cold: bool) -> list[tuple[Any, ...]] | None:
-        """Waits for a turn's events, each a name and its arguments. `None` after `close`."""
+        """Waits for a turn's events, each a name and its arguments. `None` after `close`.
+
+        A hot message of many megabytes is only lent, as a `memoryview`.
+        """
 
     def learn(
         self,
@@ -56,6 +59,9 @@ class Stream:
     def read(self) -> None: ...
     def write(self, payload: bytes) -> None: ...
     def finish(self, code: int, message: str, trailers: Headers) -> None: ...
+
+def copied(view: memoryview) -> bytes:
+    """Without the GIL."""
 
 class PartCounter:
     """`protocols.common.wire.count_parts`, for one type of message and without the GIL."""

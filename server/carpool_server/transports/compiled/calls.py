@@ -1,8 +1,9 @@
 """The crate's callers and streams, as protocols know them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from carpool_batching import SessionError
+from carpool_batching.core.layout import Buffer
 from carpool_server.transports.calls import Call, Stream, StreamListener, Teach
 from carpool_server.transports.compiled import _front
 from carpool_server.transports.errors import as_status, for_the_caller
@@ -30,7 +31,10 @@ class CompiledCall(Call):
         return "".join(self.callers.headers(name))
 
     def reply(self, payload: bytes) -> None:
-        self.callers.reply([payload])
+        self.reply_with([payload])
+
+    def reply_with(self, pieces: Sequence[Buffer]) -> None:
+        self.callers.reply([piece if isinstance(piece, bytes) else (piece,) for piece in pieces])
         self._end()
 
     def fail(self, error: SessionError) -> None:

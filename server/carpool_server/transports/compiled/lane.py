@@ -7,6 +7,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -39,7 +40,8 @@ class Lane:
         self._hooks = hooks
         self._teacher = teacher
         self.thread = threading.Thread(target=self._serve, name="carpool-lane", daemon=True)
-        # Any thread takes out a call that it answers. Only the lane writes the rest.
+        self._copier = ThreadPoolExecutor(1, "carpool-copier")
+        # Any thread adds and takes out its own calls. Only the lane writes the rest.
         self._waiting: dict[CompiledCall, Any] = {}
         self._streams: dict[int, CompiledStream] = {}
         self._turn_began = math.inf
@@ -56,6 +58,7 @@ class Lane:
     def _serve(self) -> None:
         while self._turn():
             pass
+        self._copier.shutdown(cancel_futures=True)
 
     def _turn(self) -> bool:
         """A function of its own, so that the last turn's requests are not kept while it waits."""
@@ -84,7 +87,23 @@ class Lane:
     ) -> None:
         handler(callers, buffers, deadlines)
 
-    def _call(self, path: str, callers: _front.Callers, payload: bytes, deadline: float) -> None:
+    def _aside(self, view: memoryview, handle: Callable[[bytes], None]) -> None:
+        """Even copying so large a message would hold up the other callers."""
+
+        def copy_and_handle() -> None:
+            with view:
+                payload = _front.copied(view)
+            handle(payload)
+            self._hooks.after_turn()
+
+        self._copier.submit(copy_and_handle)
+
+    def _call(
+        self, path: str, callers: _front.Callers, payload: bytes | memoryview, deadline: float
+    ) -> None:
+        if not isinstance(payload, bytes):
+            self._aside(payload, lambda own: self._call(path, callers, own, deadline))
+            return
         call = CompiledCall(callers, deadline, self._teacher(path), self._waiting)
         try:
             work = self._endpoints.hot[path](call, payload)
@@ -115,8 +134,10 @@ class Lane:
             stream.finish(for_the_caller(error))
         stream.read()
 
-    def _message(self, key: int, payload: bytes) -> None:
-        if (stream := self._streams.get(key)) and not stream.is_finished:
+    def _message(self, key: int, payload: bytes | memoryview) -> None:
+        if not isinstance(payload, bytes):
+            self._aside(payload, partial(self._message, key))
+        elif (stream := self._streams.get(key)) and not stream.is_finished:
             stream.tell(lambda listener: listener.on_message(payload))
 
     def _tell(self, key: int, method: str) -> None:

@@ -44,6 +44,11 @@ pub fn joined<'py>(py: Python<'py>, pieces: &[&[u8]]) -> PyResult<Bound<'py, PyA
     Ok(object)
 }
 
+#[pyfunction]
+pub fn copied(py: Python<'_>, view: PyBuffer<u8>) -> PyResult<Bound<'_, PyAny>> {
+    joined(py, &[contents(&view)?])
+}
+
 #[pyclass(frozen)]
 struct Lender(bytes::Bytes);
 

@@ -5,12 +5,14 @@ mod callers;
 mod counts;
 mod load;
 
+use crate::budget::Share;
 use crate::front::{self, Kind, Phase, Settings};
 use crate::inbox::{Event, Member};
 use crate::listener::{Listener, Port};
 use crate::numbers::Dtype;
 use crate::template::{Piece, Template};
 use buffers::joined;
+use bytes::Bytes;
 use callers::{Callers, Stream, header_map};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
@@ -24,6 +26,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 const LARGE_REQUEST_BYTES: usize = 128 * 1024;
+// Copying more would keep the lane from other callers for over some milliseconds.
+const COPIED_ON_THE_LANE_BYTES: usize = 16 << 20;
 
 #[derive(FromPyObject)]
 struct Options {
@@ -143,7 +147,7 @@ impl Front {
         let bundles = turn.bundles.into_values().flat_map(|(template, members)| {
             in_bundles(members).into_iter().map(move |members| self.bundle(py, &template, members))
         });
-        let events = turn.events.into_iter().map(|event| self.event(py, event));
+        let events = turn.events.into_iter().map(|event| self.event(py, event, is_cold));
         let departures = turn.has_departures.then(|| ("departures",).into_pyobject(py));
         bundles.chain(events).chain(departures).collect::<PyResult<_>>().map(Some)
     }
@@ -229,7 +233,7 @@ impl Front {
         let callers = members.into_iter().map(|member| {
             let mut caller = member.caller;
             // A slice would keep the whole message for as long as the caller waits.
-            caller.id = bytes::Bytes::copy_from_slice(&caller.id);
+            caller.id = Bytes::copy_from_slice(&caller.id);
             caller
         });
         let handler = template.handler.downcast_ref::<Py<PyAny>>();
@@ -237,12 +241,23 @@ impl Front {
             .into_pyobject(py)
     }
 
-    fn event<'py>(&self, py: Python<'py>, event: Event) -> PyResult<Bound<'py, PyTuple>> {
+    fn event<'py>(
+        &self,
+        py: Python<'py>,
+        event: Event,
+        is_cold: bool,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let payload = |message: Bytes, share| match message.len() > COPIED_ON_THE_LANE_BYTES {
+            true if !is_cold => {
+                buffers::lent(py, Bytes::from_owner(Counted { message, _share: share }))
+            }
+            _ => joined(py, &[&message]),
+        };
         match event {
-            Event::Call { path, caller, message, .. } => {
+            Event::Call { path, caller, message, share } => {
                 let deadline = self.clock.seconds(caller.deadline);
                 let callers = Callers::new(&self.front, vec![caller]);
-                ("call", path, callers, joined(py, &[&message])?, deadline).into_pyobject(py)
+                ("call", path, callers, payload(message, share)?, deadline).into_pyobject(py)
             }
             Event::Ask { path, is_grpc, caller } => {
                 ("ask", path, Callers::new(&self.front, vec![caller]), is_grpc).into_pyobject(py)
@@ -251,8 +266,8 @@ impl Front {
                 ("open", stream, path, Stream { commands, headers }, self.clock.seconds(deadline))
                     .into_pyobject(py)
             }
-            Event::Message { stream, message, .. } => {
-                ("message", stream, joined(py, &[&message])?).into_pyobject(py)
+            Event::Message { stream, message, share } => {
+                ("message", stream, payload(message, share)?).into_pyobject(py)
             }
             Event::End(stream) => ("end", stream).into_pyobject(py),
             Event::Written(stream) => ("written", stream).into_pyobject(py),
@@ -261,6 +276,18 @@ impl Front {
             Event::TurnedAway(reason) => ("turned_away", reason).into_pyobject(py),
             Event::Warning(text) => ("warning", text).into_pyobject(py),
         }
+    }
+}
+
+/// A message that counts as arriving for as long as it lives.
+struct Counted {
+    message: Bytes,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.message
     }
 }
 
@@ -279,6 +306,7 @@ fn in_bundles(members: Vec<Member>) -> Vec<Vec<Member>> {
 #[pymodule]
 fn _front(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("CERTIFIED", crate::http::CERTIFIED)?;
+    module.add_function(wrap_pyfunction!(buffers::copied, module)?)?;
     module.add_function(wrap_pyfunction!(load::make_load, module)?)?;
     module.add_class::<counts::PartCounter>()?;
     module.add_class::<Front>()?;
