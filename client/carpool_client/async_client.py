@@ -13,12 +13,12 @@ from carpool_client.async_mapping import AsyncMap, Sender
 from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.exchange import MapPlan
+from carpool_client.methods import Methods
 from carpool_client.replies import async_replies
 from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
 from carpool_client.sequences import AsyncSequenceCall
-from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
-from carpool_client.steps import Methods
+from carpool_client.servers import DEFAULT_RETRIES, Pause, Procedure, Servers, T
 
 
 class AsyncClient:
@@ -143,24 +143,24 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _do(self, steps: Steps[T], channels: Channels | None = None) -> T:
+    async def _do(self, procedure: Procedure[T], channels: Channels | None = None) -> T:
         if forking.forked_with_asyncio:
             raise forking.refusal()
         try:
-            step = next(steps)
+            action = next(procedure)
             while True:
-                if isinstance(step, Pause):
-                    await asyncio.sleep(step.seconds)
-                    step = next(steps)
+                if isinstance(action, Pause):
+                    await asyncio.sleep(action.seconds)
+                    action = next(procedure)
                     continue
                 try:
-                    reply: Any = await (channels or self._channels).call(*step)
+                    reply: Any = await (channels or self._channels).call(*action)
                 except grpc.aio.AioRpcError as error:
                     failure = error_of(error)
                 else:
-                    step = steps.send(reply)
+                    action = procedure.send(reply)
                     continue
-                step = steps.throw(failure)
+                action = procedure.throw(failure)
         except StopIteration as stop:
             result: T = stop.value
             return result

@@ -19,7 +19,7 @@ from carpool_client.errors import CarpoolError, Unavailable, error_for, error_of
 from carpool_client.exchange import Exchange, MapPlan, Outcome, resend
 from carpool_client.requests import Feeds, check_many
 from carpool_client.results import Outputs
-from carpool_client.servers import Deadline, Servers, Steps
+from carpool_client.servers import Deadline, Procedure, Servers
 
 
 class _Call(NamedTuple):
@@ -89,7 +89,7 @@ class Sender:
         channels: Channels,
         replicas: Servers,
         make_plan: Callable[[], Awaitable[MapPlan]],
-        do: Callable[[Steps[Outputs]], Coroutine[Any, Any, Outputs]],
+        do: Callable[[Procedure[Outputs]], Coroutine[Any, Any, Outputs]],
     ) -> None:
         self._channels = channels
         self._replicas = replicas
@@ -133,20 +133,20 @@ class Sender:
     def _settle(self, replica: int, outcomes: _Outcomes) -> None:
         for call, outcome in outcomes:
             if isinstance(outcome, Unavailable) and not self._cancelled:
-                steps = resend(
+                procedure = resend(
                     self._replicas, self._plan, replica, outcome, call.request, call.deadline
                 )
-                task = asyncio.create_task(self._retry(call, steps), name="carpool-map-retry")
+                task = asyncio.create_task(self._retry(call, procedure), name="carpool-map-retry")
                 self._retries.add(task)
                 task.add_done_callback(self._retries.discard)
             else:
                 _resolve(call, outcome)
 
-    async def _retry(self, call: _Call, steps: Steps[Outputs]) -> None:
+    async def _retry(self, call: _Call, procedure: Procedure[Outputs]) -> None:
         # gRPC tells of a closed channel by raising `CancelledError`.
         outcome: Outcome = error_for(grpc.StatusCode.CANCELLED, None)
         try:
-            outcome = await self._do(steps)
+            outcome = await self._do(procedure)
         except CarpoolError as error:
             outcome = error.with_traceback(None)
         finally:

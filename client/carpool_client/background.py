@@ -13,11 +13,11 @@ import grpc
 
 from carpool_client.channel import Channels
 from carpool_client.errors import CarpoolError, error_for, error_of
-from carpool_client.servers import Pause, Rpc, Steps
+from carpool_client.servers import Pause, Procedure, Rpc
 
 
 class _Job(NamedTuple):
-    steps: Steps[Any]
+    procedure: Procedure[Any]
     on_done: Callable[[Any], None]
 
 
@@ -32,9 +32,9 @@ class Background:
         self._tie_breaker = itertools.count()
         self._calls: set[grpc.Future[Any]] = set()
 
-    def start(self, steps: Steps[Any], on_done: Callable[[Any], None]) -> None:
+    def start(self, procedure: Procedure[Any], on_done: Callable[[Any], None]) -> None:
         """`on_done` gets the result or the `CarpoolError`, unless `close` comes first."""
-        self._inbox.put(partial(self._advance, _Job(steps, on_done)))
+        self._inbox.put(partial(self._advance, _Job(procedure, on_done)))
         if self._unstarted.acquire(blocking=False):
             threading.Thread(target=self._serve, name="carpool-map-retry", daemon=True).start()
 
@@ -61,7 +61,7 @@ class Background:
     def _advance(self, job: _Job, reply: Any = None) -> None:
         try:
             failed = isinstance(reply, CarpoolError)
-            step = job.steps.throw(reply) if failed else job.steps.send(reply)
+            action = job.procedure.throw(reply) if failed else job.procedure.send(reply)
         except StopIteration as stop:
             job.on_done(stop.value)
         except CarpoolError as error:
@@ -69,11 +69,11 @@ class Background:
         except Exception as error:  # The element must end, whatever came back.
             job.on_done(error_for(grpc.StatusCode.UNKNOWN, repr(error)))
         else:
-            if isinstance(step, Pause):
-                due = time.monotonic() + step.seconds
+            if isinstance(action, Pause):
+                due = time.monotonic() + action.seconds
                 heapq.heappush(self._pausing, (due, next(self._tie_breaker), job))
             else:
-                self._call(job, step)
+                self._call(job, action)
 
     def _call(self, job: _Job, rpc: Rpc) -> None:
         stub = self._channels.stubs[rpc.replica][rpc.method]

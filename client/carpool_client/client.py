@@ -11,12 +11,12 @@ from carpool_client import forking
 from carpool_client.channel import Channels, Metadata, Tls
 from carpool_client.errors import error_of
 from carpool_client.mapping import Map
+from carpool_client.methods import Methods
 from carpool_client.replies import replies
 from carpool_client.requests import Feeds, Header, Version
 from carpool_client.results import ModelInfo, ModelStatus, Outputs
 from carpool_client.sequences import SequenceCall
-from carpool_client.servers import DEFAULT_RETRIES, Pause, Servers, Steps, T
-from carpool_client.steps import Methods
+from carpool_client.servers import DEFAULT_RETRIES, Pause, Procedure, Servers, T
 
 
 class Client:
@@ -160,27 +160,27 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _do(self, steps: Steps[T], channels: Channels | None = None) -> T:
+    def _do(self, procedure: Procedure[T], channels: Channels | None = None) -> T:
         if forking.forked_while_busy:
             raise forking.refusal()
-        forking.busy.add(steps)
+        forking.busy.add(procedure)
         try:
-            step = next(steps)
+            action = next(procedure)
             while True:
-                if isinstance(step, Pause):
-                    time.sleep(step.seconds)
-                    step = next(steps)
+                if isinstance(action, Pause):
+                    time.sleep(action.seconds)
+                    action = next(procedure)
                     continue
                 try:
-                    reply: Any = (channels or self._channels).call(*step)
+                    reply: Any = (channels or self._channels).call(*action)
                 except grpc.RpcError as error:
                     failure = error_of(error)
                 else:
-                    step = steps.send(reply)
+                    action = procedure.send(reply)
                     continue
-                step = steps.throw(failure)
+                action = procedure.throw(failure)
         except StopIteration as stop:
             result: T = stop.value
             return result
         finally:
-            forking.busy.discard(steps)
+            forking.busy.discard(procedure)

@@ -14,7 +14,7 @@ import grpc
 from carpool_client.errors import CarpoolError, Unavailable, error_for
 from carpool_client.requests import Feeds, RequestEncoder
 from carpool_client.results import Outputs, read_outputs
-from carpool_client.servers import Deadline, Servers, Steps
+from carpool_client.servers import Deadline, Procedure, Servers
 from carpool_protos.v1 import inference_pb2 as pb
 from carpool_protos.wire import field_start
 
@@ -57,7 +57,7 @@ def resend(
     error: Unavailable,
     message: bytes,
     deadline: Deadline,
-) -> Steps[Outputs]:
+) -> Procedure[Outputs]:
     """Retries an element as a call of its own, so that it keeps its own deadline and pauses."""
     replicas.shun(failed)
     request = pb.RunStreamRequest.FromString(message).requests[0].SerializeToString()

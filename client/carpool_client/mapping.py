@@ -162,10 +162,10 @@ class _Sender:
     def _settle(self, replica: int, outcomes: _Outcomes) -> None:
         for call, outcome in outcomes:
             if isinstance(outcome, Unavailable) and not self._closed:
-                steps = resend(
+                procedure = resend(
                     self._replicas, self._plan, replica, outcome, call.request, call.deadline
                 )
-                self._retries.start(steps, call.settle)
+                self._retries.start(procedure, call.settle)
             else:
                 call.settle(outcome)
 

@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 from typing import Any, Self
 
 from carpool_client.errors import CarpoolError, Unavailable
+from carpool_client.methods import Methods
 from carpool_client.replies import async_replies, replies
 from carpool_client.requests import Feeds, Header, RequestEncoder, invalid
 from carpool_client.results import ModelInfo, Outputs, read_outputs
-from carpool_client.servers import Deadline, Rpc, Servers, Steps
-from carpool_client.steps import Methods
+from carpool_client.servers import Deadline, Procedure, Rpc, Servers
 from carpool_protos.v1 import inference_pb2 as pb
 
 _CLOSE_SECONDS = 2.0
@@ -38,7 +38,7 @@ class _Sequence:
         fetches: Sequence[str] | None,
         timeout: float | None,
         end: bool,
-    ) -> Steps[Any]:
+    ) -> Procedure[Any]:
         if self._is_closed or self._replicas.closed:
             raise invalid(f"sequence {self.id} has ended")
         deadline, header = Deadline(timeout), self._header._replace(fetches=fetches)
@@ -56,7 +56,7 @@ class _Sequence:
         self._has_started, self._is_closed = True, end
         return reply
 
-    def _close(self) -> Steps[None]:
+    def _close(self) -> Procedure[None]:
         """If the server cannot be told, the sequence expires there."""
         if self._streaming is not None:
             self._streaming.cancel()

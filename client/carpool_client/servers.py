@@ -42,7 +42,7 @@ class Pause(NamedTuple):
     seconds: float
 
 
-Steps: TypeAlias = Generator[Rpc | Pause, Any, T]
+Procedure: TypeAlias = Generator[Rpc | Pause, Any, T]
 
 
 class Deadline:
@@ -83,7 +83,7 @@ class Servers:
 
     def call(
         self, method: str, request: Any, deadline: Deadline, retry: bool = True, once: bool = False
-    ) -> Steps[Any]:
+    ) -> Procedure[Any]:
         replica = self.pick()
         try:
             return (yield Rpc(replica, method, request, deadline.left()))
@@ -101,7 +101,7 @@ class Servers:
         request: Any,
         deadline: Deadline,
         once: bool,
-    ) -> Steps[Any]:
+    ) -> Procedure[Any]:
         """Goes on after `replica` has failed. It raises the last error when it gives up.
 
         With `once`, a `Run` that may have started is not sent again. Without, it goes marked as a

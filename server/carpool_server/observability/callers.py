@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from carpool_server.serving.meters import NODE_API, RequestMeters
+from carpool_server.serving.meters import NODE_API, PYTHON_API, RequestMeters
 
 # A replaced version goes on answering what it had accepted, so it is read for this long after.
 _DRAIN_SECONDS = 120.0
@@ -15,7 +15,7 @@ class Counts(NamedTuple):
 
 
 class CallerCounts:
-    """A pipeline's request counts once, and its nodes' calls not at all. It needs a lock."""
+    """A request counts once, and what models call for it not at all. It needs a lock."""
 
     def __init__(self) -> None:
         self._last_served: dict[int, tuple[RequestMeters, float]] = {}
@@ -38,7 +38,7 @@ class CallerCounts:
 def _added(counts: Counts, meters: RequestMeters) -> Counts:
     requests, failures = counts
     for name, meter in dict(meters).items():
-        if name.partition("/")[0] != NODE_API:
+        if name.partition("/")[0] not in (NODE_API, PYTHON_API):
             failed = sum(dict(meter.failures).values())
             requests += meter.latency.snapshot().total + failed
             failures += failed

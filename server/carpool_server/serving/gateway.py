@@ -30,7 +30,6 @@ from carpool_batching.core.session import Step
 from carpool_batching.core.task import NodeCall, Outcome, Plan, Task, code_and_run
 from carpool_batching.wrappers.sequences import Started
 from carpool_server.serving.answer_sizes import declared_bytes
-from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.failures import NO_MODEL, Failures
 from carpool_server.serving.following import Ended, Follower, Identities, the_caller
 from carpool_server.serving.meters import RequestMeter, RequestMeters
@@ -40,6 +39,7 @@ from carpool_server.serving.rollout import Dealer
 from carpool_server.serving.served import ServedVersion
 from carpool_server.serving.sleeping import SleepingVersion, WaitingSession
 from carpool_server.serving.slowest import KEPT_PER_MINUTE, SlowRequest
+from carpool_server.serving.spare_ones import without_spare_ones
 from carpool_server.serving.tryout import Tryout
 
 logger = logging.getLogger(__name__)

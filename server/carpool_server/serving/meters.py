@@ -23,8 +23,8 @@ _LATENCY_BOUNDS = tuple(
 )
 ROWS_BOUNDS = tuple(float(2**power) for power in range(11))
 _TIDY_EVERY_ROWS = 256
-NODE_API = "Graph"
-"""Labels a pipeline's calls in the meters of the models that it calls."""
+NODE_API, PYTHON_API = "Graph", "Python"
+"""Label the calls of a pipeline and of a Python model, in the meters of the models called."""
 
 
 class RequestMeter:

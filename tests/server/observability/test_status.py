@@ -14,7 +14,7 @@ from carpool_client import Client
 from carpool_server.observability.callers import CallerCounts
 from carpool_server.observability.traffic import WINDOW_TICKS, Traffic
 from carpool_server.serving.histogram import Buckets
-from carpool_server.serving.meters import VersionMeters
+from carpool_server.serving.meters import PYTHON_API, VersionMeters
 from support.kserve import python_model, rest
 from support.models import half_plus_two
 from support.scripted import RAISE, eventually, refusal, request, scripted_server
@@ -77,6 +77,14 @@ def test_the_total_counts_callers_once_and_through_a_swap(tmp_path):
     assert totals["requests_per_second"] * totals["window_seconds"] == pytest.approx(11)
     assert models["half"]["versions"][0]["history"] == chart
     assert chart[-1] > 0
+
+
+def test_a_python_models_calls_are_not_in_the_total():
+    meters, callers = VersionMeters().requests, CallerCounts()
+    callers.note_served([meters], 0)
+    for api in ("Run", PYTHON_API):
+        meters[api].latency.observe(1)
+    assert callers.read() == (1, 0)
 
 
 def test_a_replaced_version_stays_in_the_total_after_it_is_let_go():

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from carpool_batching import (
     BatchingOptions,
     Code,
-    Result,
     RunOptions,
     Scheduler,
     SessionError,
@@ -257,9 +256,4 @@ def _count(held: _Held, signature: str, outcome: Outcome, seconds: float) -> Non
     version, share = held
     if share:
         share.rollout.count(share.number, outcome, seconds)
-    meter = version.meter(NODE_API, signature)
-    if isinstance(outcome, Result):
-        meter.latency.observe(seconds)
-        version.meters.queue_seconds.observe(outcome.metadata.queue_seconds)
-    else:
-        meter.failed(outcome.code, seconds)
+    version.count_call(NODE_API, signature, outcome, seconds)

@@ -13,9 +13,9 @@ from carpool_batching.core.layout import Buffer, Layout, TensorInfo
 from carpool_server.protocols.common.buffers import strings_buffer
 from carpool_server.protocols.kserve.describe import has_batch_dimension
 from carpool_server.protocols.kserve.inference import Inference
-from carpool_server.serving.columns import without_spare_ones
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.served import ServedVersion
+from carpool_server.serving.spare_ones import without_spare_ones
 
 # Each class is a Python string, made on a thread that others are waiting for.
 _MAX_CLASSES = 2**20

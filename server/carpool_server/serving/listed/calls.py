@@ -26,12 +26,10 @@ from carpool_batching.core.task import Outcome
 from carpool_server.backends.python.triton import messages
 from carpool_server.serving.gateway import Header
 from carpool_server.serving.joining import JoiningSession
+from carpool_server.serving.meters import PYTHON_API
 from carpool_server.serving.registry import Registry, Unopened
 from carpool_server.serving.sequences import checked_step
 from carpool_server.serving.served import ServedVersion
-
-# Labels these calls in the metrics of the models that are called.
-_API = "Python"
 
 _lock = threading.Lock()  # Guards the next, and the calls of each.
 _workers: "weakref.WeakSet[Calls]" = weakref.WeakSet()
@@ -124,7 +122,9 @@ class Calls:
                 raise SessionClosed(f"model {call.model!r} is being unloaded")
             session = version.signature().session
             if version.signature().has_sequences:
-                session = JoiningSession(registry, version, Header(_API, call.model, (), number))
+                session = JoiningSession(
+                    registry, version, Header(PYTHON_API, call.model, (), number)
+                )
                 call.is_counted = True
             elif tryout := registry.tryout(version, number, ""):
                 session = tryout.session(version, "", registry.is_stateful)
@@ -160,7 +160,7 @@ class Calls:
             self._submit(call, version)
             return
         if not call.is_counted:
-            version.count_call(_API, "", outcome, monotonic() - call.started)
+            version.count_call(PYTHON_API, "", outcome, monotonic() - call.started)
         if isinstance(outcome, Opening):
             call.replies = outcome.take()
             call.on_cancel(call.replies.close)

@@ -32,7 +32,7 @@ from carpool_client.results import (
     read_outputs,
     read_statuses,
 )
-from carpool_client.servers import Deadline, Pause, Servers, Steps
+from carpool_client.servers import Deadline, Pause, Procedure, Servers
 from carpool_protos.v1 import inference_pb2 as pb
 
 _READY_POLL_SECONDS = 0.05
@@ -45,10 +45,12 @@ class Methods:
         # Threads share it without a lock. At worst two of them ask for the same description.
         self._models: dict[tuple[str, Version], ModelInfo] = {}
 
-    def run(self, header: Header, feeds: Feeds, timeout: float | None) -> Steps[Outputs]:
+    def run(self, header: Header, feeds: Feeds, timeout: float | None) -> Procedure[Outputs]:
         return read_outputs((yield from self.call("Run", header, feeds, timeout)))
 
-    def call(self, method: str, header: Header, feeds: Feeds, timeout: float | None) -> Steps[Any]:
+    def call(
+        self, method: str, header: Header, feeds: Feeds, timeout: float | None
+    ) -> Procedure[Any]:
         deadline = Deadline(timeout)
         remembered = self._models.get((header.model, header.version))
         info = remembered or (yield from self.describe_for_casting(header, deadline, retry=False))
@@ -67,7 +69,7 @@ class Methods:
                 raise
         return (yield from self._send(method, second, feeds, deadline))
 
-    def plan_map(self, header: Header, timeout: float | None) -> Steps[MapPlan]:
+    def plan_map(self, header: Header, timeout: float | None) -> Procedure[MapPlan]:
         """Raises what would otherwise be the error of every element."""
         info = yield from self.describe(header.model, header.version, timeout, even_if_unready=True)
         signature = info.signatures.get(header.signature or info.default_signature)
@@ -89,7 +91,7 @@ class Methods:
         timeout: float | None,
         retry: bool = True,
         even_if_unready: bool = False,
-    ) -> Steps[ModelInfo]:
+    ) -> Procedure[ModelInfo]:
         request = pb.DescribeModelRequest(
             model=model, even_if_unready=even_if_unready, **version_fields(version)
         )
@@ -97,13 +99,13 @@ class Methods:
         info = self._models[model, version] = read_model(reply)
         return info
 
-    def list_models(self, timeout: float | None) -> Steps[dict[str, ModelStatus]]:
+    def list_models(self, timeout: float | None) -> Procedure[dict[str, ModelStatus]]:
         request, deadline = pb.ListModelsRequest(), Deadline(timeout)
         return read_statuses((yield from self._replicas.call("ListModels", request, deadline)))
 
     def wait_until_ready(
         self, model: str | None, version: Version, timeout: float | None
-    ) -> Steps[None]:
+    ) -> Procedure[None]:
         deadline = Deadline(timeout)
         reason = "the server did not answer"
         while True:
@@ -130,14 +132,14 @@ class Methods:
 
     def _send(
         self, method: str, encoder: RequestEncoder, feeds: Feeds, deadline: Deadline
-    ) -> Steps[Any]:
+    ) -> Procedure[Any]:
         return self._replicas.call(
             method, encoder.encode(feeds), deadline, once=encoder.has_effects
         )
 
     def describe_for_casting(
         self, header: Header, deadline: Deadline, retry: bool
-    ) -> Steps[ModelInfo | None]:
+    ) -> Procedure[ModelInfo | None]:
         """If this fails, `Run` goes ahead and gives the error, so that the server counts it."""
         try:
             return (
