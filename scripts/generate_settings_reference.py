@@ -48,8 +48,8 @@ execution.pool = "big"
 ```
 
 Files are UTF-8 TOML of up to 4 MiB. A name with a dot in it needs quotes: `[inputs."input.1"]`. A
-size is a number of bytes or a string such as `"64 MiB"` or `"1.5 GB"`. An unknown key is an error that names the
-nearest one.
+size is a number of bytes or a string such as `"64 MiB"` or `"1.5 GB"`. An unknown key is an error
+that names the nearest one.
 
 ## Which setting wins
 
