@@ -523,9 +523,11 @@ def test_an_error_response_need_not_be_the_last_and_overtakes_none(client, scrip
 @pytest.mark.parametrize(
     "failing", [("scripted", [0], {"parameters": {"script": "error."}}), ("double", [[-4]], {})]
 )
-def test_a_header_makes_an_error_end_the_stream(client, failing):
+def test_a_header_makes_an_error_end_the_stream(carpool, failing):
+    """Triton answers the same, but may crash a little later."""
     headers = {"triton_grpc_error": "true"}
-    assert streamed(client, 1, failing, headers=headers) == ["StatusCode.INVALID_ARGUMENT"]
+    with triton.InferenceServerClient(carpool.grpc_address) as client:
+        assert streamed(client, 1, failing, headers=headers) == ["StatusCode.INVALID_ARGUMENT"]
 
 
 def test_generate_and_its_events(server):
@@ -568,12 +570,14 @@ def test_an_ensemble_passes_the_id_and_parameters_to_its_steps(client):
         assert json.loads(result.as_numpy("told")[0, 0])[:2] == ["r", {"a": value}]
 
 
-def test_the_replies_of_a_sequences_steps_keep_their_order(client):
+def test_the_replies_of_a_sequences_steps_keep_their_order(carpool):
+    """Triton may send a step's last reply after the first of the next."""
     steps = [
         ("thrice", [[n]], {"sequence_id": 1, "sequence_start": n == 0, "sequence_end": n == 49})
         for n in range(50)
     ]
-    assert streamed(client, 150, *steps) == [f"{n}{'.' * (n % 3 == 2)}" for n in range(150)]
+    with triton.InferenceServerClient(carpool.grpc_address) as client:
+        assert streamed(client, 150, *steps) == [f"{n}{'.' * (n % 3 == 2)}" for n in range(150)]
 
 
 def test_initial_and_implicit_state(server, client, carpool):
@@ -734,3 +738,27 @@ def test_calls_join_batches_a_cycle_is_refused_and_what_is_missing_is_named(tmp_
             with pytest.raises(CarpoolError, match=words):
                 client.run("m", {"x": [x]}, timeout=30)
     assert (tmp_path / "m" / "1" / ".finalized").exists()
+
+
+def test_decoupled_replies_outlast_a_swap_and_a_drain(tmp_path):
+    body = """
+        def execute(self, requests):
+            work = requests[0].get_response_sender(), given(requests[0]).item()
+            threading.Thread(target=self.answer, args=work, daemon=True).start()
+
+        def answer(self, sender, count):
+            for _ in range(count):
+                sender.send(response(y=np.zeros(2**18, np.int32)))
+            sender.send(flags=1)
+    """
+    write_model(tmp_path, "m", XY + DECOUPLED, body)
+    with serving(tmp_path, poll_interval_s=0.05) as server, Client(server.grpc_address) as client:
+        next(old := client.stream("m", {"x": [80]}))
+        shutil.copytree(tmp_path / "m" / "1", tmp_path / "m" / ".new").rename(tmp_path / "m" / "2")
+        eventually(lambda: next(client.stream("m", {"x": [1]})).version == 2)
+        eventually(lambda: 1 not in server.registry.entry("m").versions)
+        next(new := client.stream("m", {"x": [80]}))
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(server.stop)
+            eventually(lambda: server.gateway.draining)
+            assert [reply.version for reply in (*old, *new)] == [1] * 79 + [2] * 79
