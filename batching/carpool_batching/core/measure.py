@@ -19,6 +19,8 @@ class Measure(NamedTuple):
     """From feeds and parameters, row by row. It may be slow, and may raise `InvalidInput`."""
     piece_elements: int
     """How much of one request runs at a time. Other callers get their turn in between."""
+    padding_cost: float = 1.0
+    """As in `BatchingOptions`."""
 
 
 def cut_by_length(

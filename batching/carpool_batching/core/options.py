@@ -49,12 +49,16 @@ class BatchingOptions:
     """Outputs to cut back to the caller's own length of an input."""
     group_by_length: bool = False
     """Whether rows differ in length even without `pad`. A spec's `measure` turns it on."""
+    padding_cost: float = 1.0
+    """What an element of padding costs beside a real one. A spec's `measure` sets it."""
     rerun_failed: bool = True
     """Whether a failed batch is run again in parts, to answer the requests not at fault."""
     policy: "Callable[[BatchingOptions], Any] | None" = None
     """Makes a `Policy` of your own for each signature."""
 
     def __post_init__(self) -> None:
+        if not 0 < self.padding_cost <= 1:
+            raise ValueError(f"padding_cost is {self.padding_cost}; it must be above 0, up to 1")
         for name in ("max_batch_size", "max_batch_bytes", "max_queued_rows", "max_queued_bytes"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name} is {getattr(self, name)}; it must be at least 1")

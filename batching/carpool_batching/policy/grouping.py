@@ -79,6 +79,7 @@ class FixedCost:
 class Grouper:
     def __init__(self, options: BatchingOptions) -> None:
         self._padded_rows = options.padded_rows
+        self._padding_cost = options.padding_cost
         self._fixed_cost = FixedCost()
         self._choices = 0
 
@@ -92,7 +93,7 @@ class Grouper:
             return Group(tasks[:1], probe=True)
         tasks, own = tasks[:_LOOK_AHEAD], tasks[0].plan.width
         fixed_cost = self._fixed_cost.in_elements() or _FIRST_GUESS_ROWS * own
-        ranges = self._ranges(_in_steps(tasks), fixed_cost, max_rows)
+        ranges = self._ranges(_in_steps(tasks), fixed_cost / self._padding_cost, max_rows)
         above, width = next((low, high) for low, high in ranges if low < own <= high)
         group = first_rows([task for task in tasks if above < task.plan.width <= width], max_rows)
         return Group(group, ample=sum([task.rows for task in group]) * width > _AMPLE * fixed_cost)

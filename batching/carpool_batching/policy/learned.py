@@ -40,6 +40,7 @@ class LearnedPolicy(Policy):
         self.costs = CostModel(options)
         self._demand = Demand()
         self._sizer = Sizer(options, self.costs)
+        self._padding_cost = options.padding_cost
         self._grouper = Grouper(options) if options.pad or options.group_by_length else None
         self._pacer = Pacer(self.costs, self._demand)
         self._deadlines = DeadlineKeeper(self.costs, self._sizer)
@@ -93,7 +94,7 @@ class LearnedPolicy(Policy):
             self._lone_runs += 1
             if self._lone_runs % _LONE_RUNS_PER_SAMPLE:
                 return
-        width = max([task.plan.width for task in batch.tasks])
+        width = self._rows_and_width(batch.tasks)[1]
         self.costs.record(batch.rows, width, seconds)
         if self._grouper:
             self._grouper.record(batch.rows, width, seconds)
@@ -105,7 +106,7 @@ class LearnedPolicy(Policy):
         size, why_fewer = limit, CloseReason.BEST_RATE
         if self._grouper and any(task.plan.width != width for task in tasks):
             tasks, probe, ample = self._grouper.choose(tasks, limit)
-            rows, width = _rows_and_width(tasks)
+            rows, width = self._rows_and_width(tasks)
             size = rows_each(first) if probe else min(rows, limit)
             if size < limit:
                 why_fewer = CloseReason.LENGTH
@@ -118,9 +119,13 @@ class LearnedPolicy(Policy):
             reason = CloseReason.FULL
         elif size < waiting.rows:
             reason = why_fewer
-        rows, width = _rows_and_width(tasks)
+        rows, width = self._rows_and_width(tasks)
         return Run(tasks, reason, self.costs.estimate(min(rows, size), width), size)
 
-
-def _rows_and_width(tasks: Sequence[Task]) -> tuple[int, int]:
-    return sum([task.rows for task in tasks]), max([task.plan.width for task in tasks])
+    def _rows_and_width(self, tasks: Sequence[Task]) -> tuple[int, int]:
+        """The width is that of even rows that would cost as much."""
+        rows, width = sum([task.rows for task in tasks]), max([task.plan.width for task in tasks])
+        if self._padding_cost < 1:
+            mean = sum([task.rows * task.plan.width for task in tasks]) / rows
+            width = round(mean + self._padding_cost * (width - mean))
+        return rows, width

@@ -61,7 +61,9 @@ class BatchingSession(QueuedSession):
             if spec is not None and spec.stateful:
                 chosen = replace(chosen, rerun_failed=False)
             if spec is not None and spec.measure:
-                chosen = replace(chosen, group_by_length=True)
+                chosen = replace(
+                    chosen, group_by_length=True, padding_cost=spec.measure.padding_cost
+                )
             return chosen, Padding(chosen, spec) if chosen.pad or chosen.trim else None
 
         self._declared = {

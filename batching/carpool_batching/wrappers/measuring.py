@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
-
 from carpool_batching.core.errors import SessionError, as_outcome, as_session_error
 from carpool_batching.core.layout import Buffer, Layout, buffer_of, unflatten, with_rows
 from carpool_batching.core.measure import Measure, RowLength, cut_by_length
@@ -118,10 +116,11 @@ class _ByLength(FanOut):
         return whole[0]
 
     def join(self) -> Outcome:
-        joined = super().join()
+        joined = self._results[0] if self.request.plan.rows == 1 else super().join()
         if isinstance(joined, SessionError):
             return joined
-        places = np.argsort([row for piece in self._pieces for row in piece]).tolist()
+        order = [row for piece in self._pieces for row in piece]
+        places = sorted(range(len(order)), key=order.__getitem__)
         buffers = _taken(joined.layout, joined.buffers, places)
         result = MeasuredResult(joined.layout, buffers, joined.names, joined.metadata)
         result.lengths = self._lengths

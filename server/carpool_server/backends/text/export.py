@@ -27,9 +27,13 @@ logger = logging.getLogger(__name__)
 
 TOKENIZER_ONLY, STATES, SCORES = "tokenizer", "states", "scores"
 ONNX_FILE = "model.onnx"
+UNPADDED_FILE = "unpadded.onnx"
+"""The same weights under a graph that skips padding, where that gives the same answers."""
 WHY_NOT = "why_not.txt"
 """In place of the ONNX file, where there can be none."""
 
+# Raise it when the exporter has come to make something better of the same files.
+_RECIPE = 3
 _TOOLS = ("torch", "transformers", "onnxscript")
 _TOOLS_USED = "tools.txt"
 _PROGRESS_SECONDS = 10
@@ -64,7 +68,7 @@ def converted(repository: Repository, wanted: str, cache_dir: Path, title: str) 
 
 
 def _key(folder: Path, wanted: str) -> str:
-    digest = hashlib.sha256(wanted.encode())
+    digest = hashlib.sha256(f"{wanted} {_RECIPE}".encode())
     for file in sorted(folder.iterdir()):
         is_needed = file.name in (files.CONFIG, *files.TOKENIZER_FILES)
         if is_needed or (wanted != TOKENIZER_ONLY and files.is_weights(file.name)):

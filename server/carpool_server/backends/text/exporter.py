@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 
@@ -17,6 +18,7 @@ from carpool_server.backends.options import LoadError
 from carpool_server.backends.text import export, files
 from carpool_server.backends.text.pytorch import Transformer, read_tokenizer
 from carpool_server.backends.text.sentences import SENTENCES
+from carpool_server.backends.text.unpadding import skip_padding
 
 # As a share of the output's largest value.
 _TOLERANCE = 1e-4
@@ -47,7 +49,9 @@ def convert(source: Path, target: Path, wanted: str, max_tokens: int) -> None:
     try:
         _export(module, tensors(some[:3]), file)
         # An exporter can bake in its example's size, length or lack of padding.
-        _compare(module, [tensors(["Hi"]), tensors(some, some[::-1]), tensors([long, "Hi"])], file)
+        requests = [tensors(["Hi"]), tensors(some, some[::-1]), tensors([long, "Hi"])]
+        _compare(module, requests, file)
+        _unpad_if_right(module, requests, file)
     except (OSError, MemoryError):
         raise  # These may pass, so they must not be remembered.
     except Exception as error:
@@ -68,6 +72,18 @@ def _export(module: Transformer, example: tuple[Any, ...], file: Path) -> None:
         dynamo=True,
         verbose=False,
     )
+
+
+def _unpad_if_right(module: Transformer, requests: list[tuple[Any, ...]], file: Path) -> None:
+    model, copy = onnx.load(file, load_external_data=False), file.with_name(export.UNPADDED_FILE)
+    try:
+        if skip_padding(model.graph):
+            copy.write_bytes(model.SerializeToString())
+            _compare(module, requests, copy)
+    except (OSError, MemoryError):
+        raise
+    except Exception:  # Some models do look at their padding. The export is right without this.
+        copy.unlink(missing_ok=True)
 
 
 def _compare(module: Transformer, requests: list[tuple[Any, ...]], file: Path) -> None:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,13 +30,20 @@ logger = logging.getLogger(__name__)
 _TOKENS_PER_THREAD, _TOKENS_PER_GPU = 256, 8192
 _PIECES_PER_RUN = 4
 _SENTENCES_COMPARED = 16
+# Attention still pays for it.
+_COST_OF_SKIPPED_PADDING = 1 / 6
+
+
+class _Runs(NamedTuple):
+    piece_tokens: int
+    padding_cost: float
 
 
 def load(path: Path, options: LoadOptions) -> dict[str, Session]:
     repository = _repository(path, options)
     with _conversion(path, repository, options) as made:
         reader = _reader(repository, made)
-        file = made / export.ONNX_FILE if path.name in files.MAIN_FILES else path
+        file = _onnx_file(path, made, options)
         if file.exists():
             transformer = onnx.load_transformer(file, options, is_ours=file != path)
         else:
@@ -48,7 +56,7 @@ def load(path: Path, options: LoadOptions) -> dict[str, Session]:
             exact, rough = encoder, Bfloat16Session(file, transformer.spec, options)
             encoder = Encoder(rough, repository.head, repository.pad_id)
             note = _error_of(encoder, exact, reader)
-    return {repository.task: _session(repository, reader, encoder, options, note)}
+    return {repository.task: _session(repository, reader, encoder, _runs(file, options), note)}
 
 
 def load_beside(path: Path, options: LoadOptions, transformer: Session) -> dict[str, Session]:
@@ -57,15 +65,15 @@ def load_beside(path: Path, options: LoadOptions, transformer: Session) -> dict[
     with _conversion(path, repository, options) as made:
         reader = _reader(repository, made)
     encoder = Encoder(transformer, repository.head, repository.pad_id)
-    return {repository.task: _session(repository, reader, encoder, options, "")}
+    return {repository.task: _session(repository, reader, encoder, _runs(path, options), "")}
 
 
 def describe(path: Path, options: LoadOptions, plain: SessionSpec) -> SessionSpec:
     """What a worker process has loaded, with the tokeniser that its queue and routes need."""
     repository = _repository(path, options)
     with _conversion(path, repository, options) as made:
-        reader = _reader(repository, made)
-    return _spec(repository, reader, dict(plain.outputs), options, plain.note)
+        reader, runs = _reader(repository, made), _runs(_onnx_file(path, made, options), options)
+    return _spec(repository, reader, dict(plain.outputs), runs, plain.note)
 
 
 def _repository(path: Path, options: LoadOptions) -> Repository:
@@ -91,6 +99,23 @@ def _conversion(
         return nullcontext(folder)
     title = repository.hub_name or options.name or folder.name
     return export.converted(repository, wanted, options.cache_dir or default_cache_dir(), title)
+
+
+def _onnx_file(path: Path, made: Path, options: LoadOptions) -> Path:
+    """It is missing if the export failed."""
+    if path.name not in files.MAIN_FILES:
+        return path
+    is_exact = not options.text or options.text.precision == "float32"
+    unpadded = made / export.UNPADDED_FILE
+    suits = options.device == "cpu" and is_exact and unpadded.exists()
+    return unpadded if suits else made / export.ONNX_FILE
+
+
+def _runs(file: Path, options: LoadOptions) -> _Runs:
+    if options.device != "cpu":
+        return _Runs(_TOKENS_PER_GPU, 1.0)
+    padding_cost = _COST_OF_SKIPPED_PADDING if file.name == export.UNPADDED_FILE else 1.0
+    return _Runs(_TOKENS_PER_THREAD * options.intra_op_threads, padding_cost)
 
 
 def _reader(repository: Repository, folder: Path) -> Reader:
@@ -129,27 +154,22 @@ def _error_of(rough: Encoder, exact: Encoder, reader: Reader) -> str:
 
 
 def _session(
-    repository: Repository, reader: Reader, encoder: Encoder, options: LoadOptions, note: str
+    repository: Repository, reader: Reader, encoder: Encoder, runs: _Runs, note: str
 ) -> TextSession:
     try:
         answers = _answers(encoder, reader, 1)
     except Exception as error:
         raise LoadError(f"its tokeniser, transformer and head do not fit: {error}") from error
     outputs = {n: TensorSpec(dtype_name(x), (None, *x.shape[1:])) for n, x in answers.items()}
-    spec = _spec(repository, reader, outputs, options, note)
-    return TextSession(spec, encoder, _PIECES_PER_RUN * _piece_tokens(options))
-
-
-def _piece_tokens(options: LoadOptions) -> int:
-    on_cpu = options.device == "cpu"
-    return _TOKENS_PER_THREAD * options.intra_op_threads if on_cpu else _TOKENS_PER_GPU
+    spec = _spec(repository, reader, outputs, runs, note)
+    return TextSession(spec, encoder, _PIECES_PER_RUN * runs.piece_tokens)
 
 
 def _spec(
     repository: Repository,
     reader: Reader,
     outputs: dict[str, TensorSpec],
-    options: LoadOptions,
+    runs: _Runs,
     note: str,
 ) -> TextSpec:
     head, pooling = repository.head, ""
@@ -166,7 +186,7 @@ def _spec(
         examples=_examples(reader),
         class_names={"probabilities": labels} if repository.task == "classify" else {},
         note=note,
-        measure=Measure(reader.lengths, _piece_tokens(options)),
+        measure=Measure(reader.lengths, *runs),
         reader=reader,
         task=repository.task,
         hub_name=repository.hub_name,

@@ -10,6 +10,14 @@ from carpool_server.backends.text.repository import Repository
 from carpool_server.backends.text.tokenizer import Tokenizer, Tokens
 from carpool_server.common.names import listed
 
+_MOST_KEPT_TEXTS, _MOST_KEPT_CHARACTERS = 512, 1024
+
+
+class _Texts(NamedTuple):
+    first: str
+    second: str | None
+    cut_left: bool
+
 
 class Row(NamedTuple):
     tokens: Tokens
@@ -25,6 +33,8 @@ class Reader:
         hides = isinstance(head, Embedding) and not head.pools_prompt
         prompts = repository.prompts.values() if hides else ()
         self._unpooled = {prompt: tokenizer.prompt_length(prompt) for prompt in prompts}
+        # From a text's measuring until its run. Any thread may use it, as a miss only takes time.
+        self._measured: dict[_Texts, Tokens] = {}
 
     def inputs(self) -> dict[str, TensorSpec]:
         required = TensorSpec("string", (None,))
@@ -38,23 +48,16 @@ class Reader:
         return inputs | ({"prompt_name": optional} if has_prompts else {})
 
     def rows(self, feeds: Tensors, parameters: Mapping[str, object]) -> Iterator[Row]:
-        cut_left = bool(parameters.get(CUT_LEFT, self._repository.cuts_left))
-        if len({len(column) for column in feeds.values()}) > 1:
-            raise InvalidInput(f"the inputs {listed(sorted(feeds))} need as many rows each")
-        for values in zip(*feeds.values(), strict=True):
-            row = dict(zip(feeds, values, strict=True))
-            prompt = self.prompt(row.get("prompt_name", ""))
-            if "query" in row:
-                first, second = row["query"], row["text"]
-            else:
-                first, second = row["text"], row.get("text_pair") or None
-            tokens = self.tokenizer.encode(prompt + first, second, cut_left)
-            if not tokens.ids:
-                raise InvalidInput("a text has no tokens, and this model adds none of its own")
-            yield Row(tokens, self._unpooled.get(prompt, 0))
+        for texts, unpooled in self._texts(feeds, parameters):
+            yield Row(self._measured.pop(texts, None) or self._tokens(texts), unpooled)
 
     def lengths(self, feeds: Tensors, parameters: Mapping[str, object]) -> Iterator[RowLength]:
-        for tokens, _ in self.rows(feeds, parameters):
+        for texts, _ in self._texts(feeds, parameters):
+            tokens = self._tokens(texts)
+            if len(texts.first) + len(texts.second or "") <= _MOST_KEPT_CHARACTERS:
+                if len(self._measured) >= _MOST_KEPT_TEXTS:
+                    self._measured = {}
+                self._measured[texts] = tokens
             yield RowLength(len(tokens.ids), tokens.was_cut)
 
     def prompt(self, name: str) -> str:
@@ -66,3 +69,24 @@ class Reader:
                 "and prompts under [text] adds more"
             )
         return prompts[name] if name else self._repository.default_prompt
+
+    def _tokens(self, texts: _Texts) -> Tokens:
+        tokens = self.tokenizer.encode(*texts)
+        if not tokens.ids:
+            raise InvalidInput("a text has no tokens, and this model adds none of its own")
+        return tokens
+
+    def _texts(
+        self, feeds: Tensors, parameters: Mapping[str, object]
+    ) -> Iterator[tuple[_Texts, int]]:
+        cut_left = bool(parameters.get(CUT_LEFT, self._repository.cuts_left))
+        if len({len(column) for column in feeds.values()}) > 1:
+            raise InvalidInput(f"the inputs {listed(sorted(feeds))} need as many rows each")
+        for values in zip(*feeds.values(), strict=True):
+            row = dict(zip(feeds, values, strict=True))
+            prompt = self.prompt(row.get("prompt_name", ""))
+            if "query" in row:
+                first, second = row["query"], row["text"]
+            else:
+                first, second = row["text"], row.get("text_pair") or None
+            yield _Texts(prompt + first, second, cut_left), self._unpooled.get(prompt, 0)

@@ -88,8 +88,10 @@ class TextSession(Session):
 
     def _parts(self, lengths: Sequence[int]) -> list[list[int]]:
         """The rows of each pass. A batch that the queue has grouped usually needs only one."""
+        assert self.spec.measure is not None
         most = self._most_tokens
-        return cut_by_length(lengths, len(lengths), most, most * _MOST_PADDING)
+        padding = most * _MOST_PADDING / self.spec.measure.padding_cost
+        return cut_by_length(lengths, len(lengths), most, padding)
 
     def _no_rows(self, name: str) -> Array:
         output = self.spec.outputs[name]
