@@ -47,6 +47,8 @@ class RequestEncoder:
         self._spec = described.spec if described else UNKNOWN
         matrix = info.signatures.get(MATRIX_SIGNATURE) if info and self._spec.is_table else None
         self._matrix = matrix.spec if matrix else None
+        text = info.text_signature if info and not header.signature else None
+        self._text = info.signatures[text].spec if info and text else None
         self.has_effects = bool(header.targets or (described and described.stateful))
         """Whether it is known that a request must not run twice."""
         self._start = pb.RunRequest(
@@ -62,12 +64,17 @@ class RequestEncoder:
     def encode(self, feeds: Feeds) -> bytes:
         """Returns a `RunRequest`, which shares no memory with the feeds."""
         pieces: list[Any] = [self._start]
+        spec = self._text if self._text and _are_texts(feeds) else self._spec
         try:
-            for name, array in as_arrays(feeds, self._spec, self._matrix).items():
+            for name, array in as_arrays(feeds, spec, self._matrix).items():
                 pieces += encode_tensor(pb.RunRequest.FEEDS_FIELD_NUMBER, name, array)
         except (InvalidInput, ValueError) as error:
             raise invalid(str(error)) from None
         return b"".join(pieces)
+
+
+def _are_texts(feeds: object) -> bool:
+    return isinstance(feeds[0] if isinstance(feeds, list | tuple) and feeds else feeds, str)
 
 
 def _checked_id(request_id: str | None) -> str:

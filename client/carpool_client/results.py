@@ -43,6 +43,15 @@ class ModelInfo:
     server_id: int = 0
     """Revisions can be compared only where this is the same."""
 
+    @property
+    def text_signature(self) -> str | None:
+        """The one that takes text, of a model whose default takes token ids."""
+        default = self.signatures.get(self.default_signature)
+        if default is None or "input_ids" not in default.inputs:
+            return None
+        names = (name for name in ("embed", "rerank", "classify") if name in self.signatures)
+        return next((name for name in names if self.signatures[name].spec.examples), None)
+
 
 @dataclass(frozen=True)
 class VersionStatus:

@@ -298,6 +298,16 @@ def test_lengths_part_where_padding_costs_more_than_a_run(fixed_tokens, batches)
     assert len(rig.drain()) == batches
 
 
+@pytest.mark.parametrize(("padding_cost", "batches"), [(1, 2), (1 / 4, 1)])
+def test_cheap_padding_lets_more_lengths_share_a_batch(padding_cost, batches):
+    options = {"pad": {"x": 0}, "padding_cost": padding_cost}
+    rig = Rig(lambda rows, tokens: 0.001 * (20 + rows * tokens), **options)
+    rig.teach(tokens=10).teach(tokens=20)
+    for tokens in (10, 20) * 4:
+        rig.offer(tokens=tokens)
+    assert len(rig.drain()) == batches
+
+
 def test_from_a_cold_start_a_crowd_is_not_padded_to_its_longest():
     rig = Rig(per_row, pad={"x": 0})
     for tokens in [*range(8, 38), 500]:

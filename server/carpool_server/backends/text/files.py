@@ -25,6 +25,7 @@ DESCRIPTIONS = (CONFIG, MODULES, LIBRARY_CONFIG, *ENCODER_CONFIGS, *TOKENIZER_FI
 """All that is read beside the weights and the folders of `modules.json`."""
 MAIN_FILES = (WEIGHTS, WEIGHTS_INDEX, MODULES)
 """One of these stands for a model that has no ONNX file."""
+ABOUT_PICKLES = "if its weights are a pytorch_model.bin, load the model and save it again"
 
 
 def is_weights(name: str) -> bool:

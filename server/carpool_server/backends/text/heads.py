@@ -14,7 +14,7 @@ from carpool_batching.core.dtypes import Array
 from carpool_server.backends.options import LoadError
 from carpool_server.backends.text import files
 from carpool_server.backends.text.config import Config
-from carpool_server.backends.text.maths import identity, sigmoid, unit_length
+from carpool_server.backends.text.maths import identity, sigmoid, softmax, unit_length
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -57,6 +57,8 @@ class Dense:
             if config.get(key, str, "sentence_embedding") != "sentence_embedding":
                 raise LoadError(f"{config.name}: {key} can only be sentence_embedding")
         name = (folder / files.WEIGHTS).relative_to(root)
+        if not (root / name).exists():
+            raise LoadError(f"the Dense step has no {name}; {files.ABOUT_PICKLES}")
         try:
             saved = {k: x.astype(np.float32) for k, x in load_file(root / name).items()}
             weight = saved["linear.weight"]
@@ -143,12 +145,8 @@ class Classification:
         if logits.shape[1] != len(self.labels):
             raise ValueError(f"it gives {logits.shape[1]} scores for {len(self.labels)} labels")
         best = np.array([self.labels[index] for index in logits.argmax(1)], object)
-        return {"label": best, "probabilities": logits if raw else self._probabilities(logits)}
-
-    def _probabilities(self, logits: Array) -> Array:
-        if self.independent:
-            return sigmoid(logits)
-        return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+        function = identity if raw else sigmoid if self.independent else softmax
+        return {"label": best, "probabilities": function(logits)}
 
 
 Head: TypeAlias = Embedding | Reranking | Classification

@@ -14,7 +14,6 @@ from carpool_server.backends.options import LoadError, LoadOptions
 from carpool_server.backends.text import export, files
 from carpool_server.backends.text.bfloat16 import Bfloat16Session
 from carpool_server.backends.text.heads import Classification, Embedding
-from carpool_server.backends.text.maths import identity
 from carpool_server.backends.text.reader import Reader
 from carpool_server.backends.text.repository import Repository, read_repository
 from carpool_server.backends.text.sentences import SENTENCES
@@ -92,8 +91,7 @@ def _conversion(
         wanted = export.STATES if repository.task == "embed" else export.SCORES
         if not any(files.is_weights(file.name) for file in folder.iterdir()):
             raise LoadError(
-                f"it has neither {files.WEIGHTS} nor onnx/model.onnx; if its weights are a "
-                "pytorch_model.bin, load it with transformers and save it again"
+                f"it has neither {files.WEIGHTS} nor onnx/model.onnx; {files.ABOUT_PICKLES}"
             )
     elif (folder / files.TOKENIZER).exists():
         return nullcontext(folder)
@@ -175,11 +173,11 @@ def _spec(
     head, pooling = repository.head, ""
     labels: tuple[str, ...] = ()
     if isinstance(head, Embedding):
-        pooling, activates = "+".join(head.modes), head.normalizes
+        pooling = "+".join(head.modes)
     elif isinstance(head, Classification):
-        labels, activates = tuple(head.labels), True
+        labels = tuple(head.labels)
     else:
-        labels, activates = (head.label,), head.activation is not identity
+        labels = (head.label,)
     return TextSpec(
         reader.inputs(),
         outputs,
@@ -192,5 +190,4 @@ def _spec(
         hub_name=repository.hub_name,
         labels=labels,
         pooling=pooling,
-        activates=activates,
     )

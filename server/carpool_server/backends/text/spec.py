@@ -16,5 +16,3 @@ class TextSpec(SessionSpec):
     hub_name: str
     labels: tuple[str, ...]
     pooling: str
-    activates: bool
-    """Whether `RAW` changes the outputs."""

@@ -139,7 +139,7 @@ def _await_models(graph: GraphSettings, registry: Registry) -> None:
             missing.setdefault(model, f"node {name!r} needs {_wanted(model, node)}")
             continue
         try:
-            spec = version.signature(node.signature or "").spec
+            spec = version.signature(_signature(version, node)).spec
         except SessionError as error:
             raise LoadError(f"node {name!r}: {error.message}") from None
         if spec.streams:
@@ -166,7 +166,7 @@ def _node_trouble(registry: Registry, graph: GraphSettings, seen: dict[GraphSess
     for name, node in graph.nodes.items():
         try:
             version = registry.resolve(node.model or name, node.version, node.label or "")
-            session = version.signature(node.signature or "").session
+            session = version.signature(_signature(version, node)).session
         except SessionError as error:
             return f"node {name!r}: {error.message}"
         if version.settings.graph and isinstance(session, GraphSession):
@@ -184,6 +184,10 @@ def _misfit(session: GraphSession) -> str:
     except SessionError as error:
         return error.message
     return ""
+
+
+def _signature(version: ServedVersion, node: NodeSettings) -> str:
+    return version.signature_for(node.signature or "", node.inputs)
 
 
 def _wanted(model: str, node: NodeSettings) -> str:
@@ -236,11 +240,12 @@ def _resolve(registry: Registry, model: str, node: NodeSettings) -> ServedVersio
 
 def _callee(registry: Registry, node: NodeSettings, held: _Held) -> Callee:
     version, share = held
+    signature = _signature(version, node)
     try:
-        session = version.signature(node.signature or "").session
+        session = version.signature(signature).session
     except SessionError as error:
         raise SessionError(Code.FAILED_PRECONDITION, error.message) from None
-    if version.signature(node.signature or "").has_sequences:
+    if version.signature(signature).has_sequences:
         to = Header(
             NODE_API, version.name, (), node.version, node.label or "", node.signature or ""
         )
@@ -248,8 +253,8 @@ def _callee(registry: Registry, node: NodeSettings, held: _Held) -> Callee:
     rival = None
     tryout = share.tryout if share else registry.tryout(version, node.version, node.label or "")
     if tryout:
-        rival = partial(tryout.session, version, node.signature or "", registry.is_stateful)
-    return Callee(session, partial(_count, held, node.signature or ""), rival)
+        rival = partial(tryout.session, version, signature, registry.is_stateful)
+    return Callee(session, partial(_count, held, signature), rival)
 
 
 def _count(held: _Held, signature: str, outcome: Outcome, seconds: float) -> None:

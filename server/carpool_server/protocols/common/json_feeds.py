@@ -15,9 +15,12 @@ from carpool_server.common.json_arrays import kind_of, to_array
 
 
 def names_given(values: Any, by_row: bool) -> Collection[str]:
-    """Enough of them to choose a signature by. Values with no name can only be a matrix."""
+    """Enough of them to choose a signature by. Values with no name are texts, or a matrix."""
     named = values[0] if by_row and isinstance(values, list) and values else values
-    return named.keys() if isinstance(named, dict) else (MATRIX_INPUT,)
+    if isinstance(named, dict):
+        return named.keys()
+    first = values[0] if isinstance(values, list) and values else values
+    return ("text",) if isinstance(first, str) else (MATRIX_INPUT,)
 
 
 def feeds_by_row(instances: Any, spec: SessionSpec, key: str = "instances") -> dict[str, Array]:

@@ -20,6 +20,7 @@ def endpoints(gateway: Gateway, health: Health, max_request_bytes: int) -> Endpo
     routes = Routes(gateway, max_request_bytes)
     served: list[tuple[str, str, str, Codec, ErrorShape]] = [
         ("POST", "/v1/embeddings", "embeddings", openai.embeddings, openai.error),
+        ("POST", "/embeddings", "embeddings", openai.embeddings, openai.error),
         ("POST", "/v1/rerank", "rerank", cohere.rerank, cohere.error),
         ("POST", "/v2/rerank", "rerank", cohere.rerank, cohere.error),
         ("POST", "/rerank", "rerank", _either_rerank, tei.error),

@@ -44,7 +44,8 @@ async def rerank(exchange: Exchange) -> Any:
         "meta": meta,
     }
     if cut := answer.truncated:
-        meta["warnings"] = [f"{len(cut)} of the pairs were cut to {tokenizer.max_tokens} tokens"]
+        length = answer.model.spec.reader.tokenizer.max_tokens
+        meta["warnings"] = [f"{len(cut)} of the pairs were cut to {length} tokens"]
         reply["truncated"] = cut
     return reply
 

@@ -1,7 +1,7 @@
 """One request to a text route: its body, its model, its run through the gateway, and its reply."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -9,7 +9,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from carpool_batching import Code, Result, RowLength, SessionError
-from carpool_batching.core.dtypes import Array
 from carpool_batching.core.layout import TensorInfo
 from carpool_batching.wrappers.measuring import MeasuredResult
 from carpool_server.backends.text.parameters import CUT_LEFT, RAW
@@ -37,7 +36,7 @@ _BYTES_PER_ROW = 64
 class Answer(NamedTuple):
     outputs: Result
     model: TextModel
-    """The one that answered, which during a swap may not be the one that was found."""
+    """The one that answered, which during a swap or a rollout may not be the one that was found."""
     tokens: int
     truncated: list[int]
     """The places of the texts that were cut."""
@@ -134,16 +133,15 @@ class Exchange:
             spec.reader.prompt(name)
             if "prompt_name" in spec.inputs:
                 feeds["prompt_name"] = np.full(rows, name, object)
-        # Requests share a batch only if these are equal, so they are given only where they count.
-        parameters = {RAW: True} if raw and spec.activates else {}
+        parameters = {RAW: True} if raw else {}
         if body.get("truncation_direction") is not None:
             direction = fields.choice(body, "truncation_direction", "right", "left")
             parameters[CUT_LEFT] = direction == "left"
         layout = tuple(TensorInfo(name, "string", (rows,)) for name in sorted(feeds))
         size = sum(len(text) for texts in columns.values() for text in texts)
         check_decoded_size(layout, self._routes.max_request_bytes, size)
-        if not fields.optional(body, "truncate", bool, True):
-            await asyncio.to_thread(_refuse_long_texts, model, feeds)
+        if not (may_cut := fields.optional(body, "truncate", bool, True)):
+            await asyncio.to_thread(_refuse_long_texts, model, spec.reader.lengths(feeds, {}))
         header = Header(
             self._api,
             model.version.name,
@@ -158,7 +156,10 @@ class Exchange:
         )
         self._size += sum(map(len, result.buffers)) + _BYTES_PER_ROW * rows
         assert isinstance(result, MeasuredResult)
-        return self._answer(result, TextModel.of(version) or model, result.lengths)
+        model = TextModel.of(version) or model
+        if not may_cut:  # Another version may have answered, and take less.
+            _refuse_long_texts(model, result.lengths)
+        return self._answer(result, model, result.lengths)
 
     def _answer(self, result: Result, model: TextModel, lengths: Sequence[RowLength]) -> Answer:
         tokens = sum([length.elements for length in lengths])
@@ -169,12 +170,11 @@ class Exchange:
         return Answer(result, model, tokens, truncated)
 
 
-def _refuse_long_texts(model: TextModel, feeds: Mapping[str, Array]) -> None:
-    reader = model.spec.reader
-    for place, length in enumerate(reader.lengths(feeds, {})):
+def _refuse_long_texts(model: TextModel, lengths: Iterable[RowLength]) -> None:
+    for place, length in enumerate(lengths):
         if length.was_cut:
             raise BadField(
                 "truncate",
                 f"is false, and the input at index {place} has more than the model's "
-                f"{reader.tokenizer.max_tokens} tokens",
+                f"{model.spec.reader.tokenizer.max_tokens} tokens",
             )

@@ -23,8 +23,9 @@ async def embeddings(exchange: Exchange) -> Any:
     exchange.check_count(model, body.get("input"))
     texts = fields.texts(body.get("input"), "input")
     is_base64 = fields.choice(body, "encoding_format", "float", "base64") == "base64"
-    width = vectors.dimensions(body, model)
+    vectors.dimensions(body, model)
     answer = await exchange.run(model, {"text": texts})
+    width = vectors.dimensions(body, answer.model)
     embedded = vectors.finite(answer.outputs["embedding"])
     reply = {
         "object": "list",

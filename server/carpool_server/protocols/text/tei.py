@@ -1,6 +1,7 @@
 """The routes of text-embeddings-inference, which `huggingface_hub` calls too."""
 
 import asyncio
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -9,7 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from carpool_batching import Code, SessionError
-from carpool_server.backends.text.maths import unit_length
+from carpool_batching.core.dtypes import Array
+from carpool_server.backends.text.maths import identity, sigmoid, softmax, unit_length
 from carpool_server.common.json_arrays import array_json
 from carpool_server.protocols.common.http_statuses import HTTP_STATUSES
 from carpool_server.protocols.common.json_body import json_response
@@ -20,6 +22,7 @@ from carpool_server.serving.health import Health
 from carpool_server.serving.registry import NotLoaded
 
 _ERRORS = {400: (422, "Validation"), 500: (424, "Backend"), 503: (429, "Overloaded")}
+_FUNCTIONS = {"default": None, "none": identity, "sigmoid": sigmoid, "softmax": softmax}
 # Each token becomes an object of several hundred bytes.
 _MOST_CHARACTERS_TOKENIZED = 2**20
 
@@ -28,9 +31,10 @@ async def embed(exchange: Exchange) -> Any:
     body, model = exchange.body, exchange.model("embed")
     exchange.check_count(model, body.get("inputs"))
     texts = fields.texts(body.get("inputs"), "inputs")
-    width = vectors.dimensions(body, model)
+    vectors.dimensions(body, model)
     normalize = fields.optional(body, "normalize", bool, True)
     answer = await exchange.run(model, {"text": texts}, raw=not normalize)
+    width = vectors.dimensions(body, answer.model)
     embedded = vectors.finite(answer.outputs["embedding"])[:, :width]
     return await exchange.off_loop(array_json, "", unit_length(embedded) if normalize else embedded)
 
@@ -68,7 +72,10 @@ async def predict(exchange: Exchange) -> Any:
     return scores if is_batch else scores[0]
 
 
-async def _label_scores(exchange: Exchange, given: Any) -> list[list[dict[str, Any]]]:
+async def _label_scores(
+    exchange: Exchange, given: Any, function: Callable[[Array], Array] | None = None
+) -> list[list[dict[str, Any]]]:
+    """`function` takes the place of a classifier's own, from logits to scores."""
     classifies = any(model.spec.task == "classify" for model in exchange.catalog.all())
     tasks = ("classify",) if classifies and not exchange.asked_name else ("classify", "rerank")
     model = exchange.model(*tasks)
@@ -85,8 +92,9 @@ async def _label_scores(exchange: Exchange, given: Any) -> list[list[dict[str, A
         scores = sorted(vectors.ranked(answer.outputs["score"], raw))
         return [[{"label": answer.model.spec.labels[0], "score": score}] for _, score in scores]
     columns = {"text": firsts} | ({"text_pair": seconds} if any(seconds) else {})
-    answer = await exchange.run(model, columns, raw)
-    labels, table = answer.model.spec.labels, vectors.finite(answer.outputs["probabilities"])
+    answer = await exchange.run(model, columns, raw or function is not None)
+    labels = answer.model.spec.labels
+    table = (function or identity)(vectors.finite(answer.outputs["probabilities"]))
     return await exchange.off_loop(
         lambda: [
             [{"label": labels[i], "score": float(row[i])} for i in np.argsort(-row, kind="stable")]
@@ -105,11 +113,10 @@ async def own_task(exchange: Exchange) -> Any:
     if exchange.model("embed", "classify").spec.task == "embed":
         return await embed(exchange)
     given, parameters = body.get("inputs"), fields.optional(body, "parameters", dict, {})
-    if fields.choice(parameters, "function_to_apply", "default", "none") == "none":
-        body["raw_scores"] = True
+    function = _FUNCTIONS[fields.choice(parameters, "function_to_apply", *_FUNCTIONS)]
     top_k = fields.count(parameters, "top_k")
     rows = fields.items(given, "inputs") if isinstance(given, list) else [given]
-    return [scores[:top_k] for scores in await _label_scores(exchange, rows)]
+    return [scores[:top_k] for scores in await _label_scores(exchange, rows, function)]
 
 
 async def tokenize(exchange: Exchange) -> Any:

@@ -14,6 +14,7 @@ from carpool_server.protocols.text.errors import BadField
 
 
 def dimensions(body: Mapping[str, Any], model: TextModel) -> int | None:
+    """Ask before a run, to spare it, and again of the version that answered."""
     wanted, shape = fields.count(body, "dimensions"), model.spec.outputs["embedding"].shape
     if wanted and shape and shape[1] and wanted > shape[1]:
         raise BadField("dimensions", f"is {wanted}, but the model gives {shape[1]}")

@@ -67,6 +67,7 @@ def largest_gap(server, output, expected, **columns):
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         "sentence-transformers/distiluse-base-multilingual-cased-v2",
         "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/all-distilroberta-v1",
     ],
 )
 def test_embeddings_are_those_of_sentence_transformers(name):
@@ -98,6 +99,49 @@ def test_a_classifier_without_a_tokenizer_file_agrees_with_transformers():
     with served(f"hf://{name}") as server:
         assert largest_gap(server, "probabilities", expected, text=TEXTS) < 1e-4
         assert post(server, "/predict", inputs="What a fine day!").json[0]["label"] == "POSITIVE"
+
+
+def test_pairs_are_classified_as_transformers_does():
+    from transformers import pipeline
+
+    name, seconds = "cross-encoder/nli-deberta-v3-xsmall", TEXTS[::-1]
+    found = pipeline("text-classification", files_of(name), device="cpu", top_k=None)
+    pairs = [{"text": a, "text_pair": b} for a, b in zip(TEXTS, seconds, strict=True)]
+    by_label = [sorted(x, key=lambda y: y["label"]) for x in found(pairs, truncation=True)]
+    expected = np.array([[each["score"] for each in row] for row in by_label])
+    with served(f"hf://{name}") as server:
+        assert largest_gap(server, "probabilities", expected, text=TEXTS, text_pair=seconds) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "pooling", "skips_padding"),
+    [("modernbert", "cls", True), ("qwen3", "lasttoken", True), ("convbert", "mean", False)],
+)
+def test_padding_is_skipped_only_where_it_changes_nothing(tmp_path, family, pooling, skips_padding):
+    """Their weights are random. ConvBERT's convolutions reach into its padding."""
+    import torch
+    import transformers
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    sizes = {"hidden_size": 32, "embedding_size": 32, "intermediate_size": 64, "head_dim": 8}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"vocab_size": 30522, "pad_token_id": 0, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    made = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    made.save_pretrained(tmp_path / "made")
+    transformers.AutoTokenizer.from_pretrained(files_of(MINILM)).save_pretrained(tmp_path / "made")
+    steps = [Transformer(str(tmp_path / "made"), max_seq_length=200), Pooling(32, pooling)]
+    model = SentenceTransformer(modules=steps, device="cpu")
+    model.save(str(tmp_path / "m"), create_model_card=False)
+    with served(tmp_path / "m", cache_dir=str(tmp_path / "cache")) as server:
+        assert server.registry.started.wait(800)
+        answers = post(server, "/embed", inputs=TEXTS, normalize=False).json
+        signature = server.registry.resolve("m").signature()
+    np.testing.assert_allclose(answers, model.encode(TEXTS, batch_size=1), atol=1e-4)
+    assert not signature.spec.note
+    assert (signature.spec.measure.padding_cost < 1) == skips_padding
+    assert (signature.mode == "batch") == skips_padding
 
 
 def test_the_new_layout_with_prompts_and_several_poolings(tmp_path):

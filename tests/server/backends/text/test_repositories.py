@@ -121,7 +121,7 @@ def _modules(*kinds, path=""):
         ("modules.json", _modules("Transformer", "Pooling", "LSTM"), "step 2 is .*LSTM"),
         ("modules.json", _modules("Transformer", path="../x"), "outside the model's folder"),
         ("modules.json", {}, "should be a list"),
-        ("2_Dense/model.safetensors", None, "cannot read the Dense step"),
+        ("2_Dense/model.safetensors", None, "Dense step has no .* pytorch_model.bin"),
         ("2_Dense/config.json", {"activation_function": "mine.Tanh"}, "activation 'mine.Tanh'"),
         ("sentence_bert_config.json", {"processing_kwargs": {"a": 1}}, "processing_kwargs"),
         ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "add that to prompts"),
@@ -208,8 +208,19 @@ def test_a_folder_that_served_token_ids_still_does(tmp_path):
         )
 
 
-def test_it_is_a_node_of_a_pipeline(tmp_path):
-    repository(tmp_path / "m")
+def test_text_needs_no_name_where_token_ids_are_taken_too(tmp_path):
+    wanted = [text.embedding("the sea")]
+    with serving(repository(tmp_path / "m", toml="")) as server:
+        with Client(server.grpc_address) as client:
+            close(client.run("m", ["the sea"])["embedding"], wanted)
+            close(client.run("m", "the sea")["embedding"], wanted)
+        for asked, answer in (("instances", "predictions"), ("inputs", "outputs")):
+            close(post(server, "/v1/models/m:predict", **{asked: ["the sea"]}).json[answer], wanted)
+
+
+@pytest.mark.parametrize("toml", ["[text]", ""], ids=["text", "also token ids"])
+def test_it_is_a_node_of_a_pipeline(tmp_path, toml):
+    repository(tmp_path / "m", toml=toml)
     (tmp_path / "p").mkdir()
     (tmp_path / "p" / "carpool.toml").write_text(PIPELINE)
     with serving(tmp_path) as server, Client(server.grpc_address) as client:
@@ -263,4 +274,10 @@ def test_the_commands_use_text(tmp_path, toml):
     with serving(folder) as server:
         where = ("--server", server.grpc_address)
         assert carpool("run", "m", source, "--output", tmp_path / "out.npy", *where).exit_code == 0
+        (table := tmp_path / "in.csv").write_text('text\n"the sea, at nine"\n007\n')
+        assert carpool("run", "m", table, "--output", tmp_path / "csv.npy", *where).exit_code == 0
+        report = carpool("bench", "m", "--concurrency", 2, "--seconds", 0.2, *where)
+        assert report.exit_code == 0
+        assert "text [1]" in report.stdout
+    close(np.load(tmp_path / "csv.npy"), [*map(text.embedding, ["the sea, at nine", "007"])])
     close(np.load(tmp_path / "out.npy"), [*map(text.embedding, TEXTS)])

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import cohere
 import numpy as np
@@ -11,7 +12,10 @@ from huggingface_hub import InferenceClient
 
 from carpool_server.backends.text.sentences import SENTENCES
 from carpool_server.observability.example_call import example_call
+from carpool_server.protocols.common.question import VERSION_HEADER
+from carpool_server.serving.sleeping import SleepingVersion
 from support import text
+from support.lifecycle import eventually
 from support.servers import metric, serving
 from support.text import embedding, post, repository, unit
 
@@ -248,3 +252,61 @@ def test_tokens_are_asked_for_in_the_clients_terms(tmp_path):
         with pytest.raises(openai.AuthenticationError) as raised:
             embed("wrong")
         assert raised.value.code == "invalid_api_key"
+
+
+@pytest.mark.parametrize("function", ["none", "sigmoid", "softmax"])
+def test_a_classifiers_function_can_be_chosen(server, function):
+    client, x = InferenceClient(f"{server.url}?model=classifier"), text.logits("Thank you!")
+    wanted = {"none": x, "sigmoid": 1 / (1 + np.exp(-x)), "softmax": np.exp(x) / np.exp(x).sum()}
+    found = client.text_classification("Thank you!", function_to_apply=function)
+    close([each.score for each in sorted(found, key=lambda each: each.label)], wanted[function])
+
+
+def test_a_base_url_without_v1_serves_embeddings_too(server):
+    with openai.OpenAI(base_url=server.url, api_key="none") as client:
+        close(
+            client.embeddings.create(model="embedder", input="a").data[0].embedding, embedding("a")
+        )
+
+
+def test_a_model_that_has_gone_to_sleep_is_listed_and_wakes(tmp_path):
+    toml = "[text]\n[versions]\nload = 'on_demand'\nidle_unload_s = 600"
+    with serving(repository(tmp_path / "m", toml=toml)) as server:
+        for _ in range(2):
+            close(post(server, "/embed", inputs="a").json, [embedding("a")])
+            eventually(lambda: is_put_to_sleep(server))
+            assert [each["id"] for each in post(server, "/v1/models").json["data"]] == ["m"]
+
+
+def is_put_to_sleep(server):
+    server.manager.unload_idle_versions(time.monotonic() + 601)
+    return isinstance(server.registry.resolve("m"), SleepingVersion)
+
+
+def split(model, default, canary):
+    labels, traffic = f"{{a = {default}, b = {canary}}}", "{a = 60, b = 40}"
+    (model / "carpool.toml").write_text(
+        f"[text]\n[versions]\nlabels = {labels}\ntraffic = {traffic}"
+    )
+    return serving(model)
+
+
+def test_in_a_rollout_each_version_is_read_by_its_own_activation(tmp_path):
+    for number, activation in ((1, "torch.nn.Identity"), (2, "torch.nn.Sigmoid")):
+        folder = repository(tmp_path / "m" / str(number), labels=["score"], toml="")
+        text.write(folder / "config_sentence_transformers.json", {"activation_fn": activation})
+    with split(tmp_path / "m", 1, 2) as server:
+        replies = [post(server, "/rerank", query=QUERY, texts=DOCUMENTS[:1]) for _ in range(20)]
+    assert {reply.headers[VERSION_HEADER] for reply in replies} == {"1", "2"}
+    close([reply.json[0]["score"] for reply in replies], [SCORES[0]] * 20)
+
+
+@pytest.mark.parametrize("field", [{"dimensions": 6}, {"truncate": False}], ids=str)
+def test_in_a_rollout_a_smaller_version_refuses_what_it_cannot_give(tmp_path, field):
+    repository(tmp_path / "m" / "1", toml="")
+    small = repository(tmp_path / "m" / "2", steps=["Pooling", "Dense"], toml="")
+    text.write(small / "sentence_bert_config.json", {"max_seq_length": 6})
+    with split(tmp_path / "m", 1, 2) as server:
+        replies = [post(server, "/v1/embeddings", input=SENTENCES[0], **field) for _ in range(20)]
+    assert {reply.status for reply in replies} == {200, 400}
+    assert {reply.headers[VERSION_HEADER] for reply in replies if reply.status == 200} == {"1"}
