@@ -19,6 +19,8 @@ def optional(body: Mapping[str, Any], key: str, kind: type[T], default: T) -> T:
     value = body.get(key)
     if value is None:
         return default
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
     if type(value) is not kind:
         raise BadField(key, f"is {kind_of(value)}, expected {_EXPECTED[kind]}")
     return value

@@ -63,6 +63,10 @@ def test_base64_is_sent_when_it_is_asked_for(server):
     assert "x-truncated-inputs" not in reply.headers
 
 
+def test_a_whole_number_may_have_a_point(server):
+    close(post(server, "/embed", inputs="a", dimensions=2.0).json, [unit(embedding("a")[:2])])
+
+
 def test_openai_dimensions_and_prompts(client):
     more = {"dimensions": 3, "extra_body": {"prompt_name": "query"}}
     reply = client.embeddings.create(model="embedder", input="sea", **more)
