@@ -49,7 +49,8 @@ class Reader:
 
     def rows(self, feeds: Tensors, parameters: Mapping[str, object]) -> Iterator[Row]:
         for texts, unpooled in self._texts(feeds, parameters):
-            yield Row(self._measured.pop(texts, None) or self._tokens(texts), unpooled)
+            kept = self._measured.pop(texts, None)
+            yield Row(self._tokens(texts) if kept is None else kept, unpooled)
 
     def lengths(self, feeds: Tensors, parameters: Mapping[str, object]) -> Iterator[RowLength]:
         for texts, _ in self._texts(feeds, parameters):

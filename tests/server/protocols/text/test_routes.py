@@ -12,13 +12,13 @@ from huggingface_hub import InferenceClient
 
 from carpool_server.backends.text.sentences import SENTENCES
 from carpool_server.observability.example_call import example_call
-from carpool_server.protocols.common.question import VERSION_HEADER
 from carpool_server.serving.sleeping import SleepingVersion
 from support import text
 from support.lifecycle import eventually
 from support.servers import metric, serving
 from support.text import embedding, post, repository, unit
 
+VERSION = "X-Model-Version"
 LONG = " ".join(SENTENCES)
 QUERY, DOCUMENTS = "Where is the train?", [*SENTENCES[:4], LONG]
 LOGITS = np.array([text.logits(QUERY, document)[0] for document in DOCUMENTS])
@@ -301,7 +301,7 @@ def test_in_a_rollout_each_version_is_read_by_its_own_activation(tmp_path):
         text.write(folder / "config_sentence_transformers.json", {"activation_fn": activation})
     with split(tmp_path / "m", 1, 2) as server:
         replies = [post(server, "/rerank", query=QUERY, texts=DOCUMENTS[:1]) for _ in range(20)]
-    assert {reply.headers[VERSION_HEADER] for reply in replies} == {"1", "2"}
+    assert {reply.headers[VERSION] for reply in replies} == {"1", "2"}
     close([reply.json[0]["score"] for reply in replies], [SCORES[0]] * 20)
 
 
@@ -313,4 +313,4 @@ def test_in_a_rollout_a_smaller_version_refuses_what_it_cannot_give(tmp_path, fi
     with split(tmp_path / "m", 1, 2) as server:
         replies = [post(server, "/v1/embeddings", input=SENTENCES[0], **field) for _ in range(20)]
     assert {reply.status for reply in replies} == {200, 400}
-    assert {reply.headers[VERSION_HEADER] for reply in replies if reply.status == 200} == {"1"}
+    assert {reply.headers[VERSION] for reply in replies if reply.status == 200} == {"1"}
