@@ -136,11 +136,13 @@ def carpool(
 ) -> AbstractContextManager[Server]:
     """From its first answer."""
     config, [port] = machine.new_folder() / "server.toml", free_ports(1)
-    config.write_text(toml)
     serve = [sys.executable, "-m", "carpool_server", "serve", f"hf://{HUB_NAME}"]
+    if toml:  # The server would give whoever has just made an empty file 2 s to fill it.
+        config.write_text(toml)
+        serve.append(f"--config={config}")
     url, body = f"http://{HOST}:{port}", json.dumps({"model": HUB_NAME, "input": "Hi"}).encode()
     return launch(
-        [*serve, f"--config={config}", f"--host={HOST}", "--port=0", f"--http-port={port}"],
+        [*serve, f"--host={HOST}", "--port=0", f"--http-port={port}"],
         lambda _: url if _answers(f"{url}/v1/embeddings", body) else None,
         cores,
     )
