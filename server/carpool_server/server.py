@@ -80,7 +80,7 @@ class Server:
         self.gateway = Gateway(self.registry, self.scheduler)
         self.sequences = Sequences(self.gateway, settings.auth.tokens_file is not None)
         self.registry.submit_step = self.sequences.submit
-        self.health = Health(self.registry, self.scheduler, self.gateway, settings.strict_start)
+        self.health = Health(self.registry, self.scheduler, self.gateway, settings)
         self._grpc_health = HealthService(self.health.is_ready, settings.read_timeout_s)
         self.manager = ModelManager(
             sources,

@@ -25,8 +25,8 @@ def operator_endpoints(
     health: Health, metrics: CollectorRegistry, of_models: ModelMetrics, status: Status
 ) -> Endpoints:
     probes = {
-        "/v2/health/live": _probe("live", health.why_not_live),
-        "/v2/health/ready": _probe("ready", health.why_not_ready),
+        "/v2/health/live": _probe(health, "live", health.why_not_live),
+        "/v2/health/ready": _probe(health, "ready", health.why_not_ready),
     }
     routes = [
         web.get("/", _status_page(health)),
@@ -73,10 +73,10 @@ def _status_json(status: Status) -> Handler:
     return document
 
 
-def _probe(key: str, why_not: Callable[[], str | None]) -> Handler:
+def _probe(health: Health, key: str, why_not: Callable[[], str | None]) -> Handler:
     async def probe(request: web.Request) -> web.Response:
         if reason := why_not():
-            return web.Response(status=503, text=f"{reason}\n")
+            return web.Response(status=503, text=f"{health.for_anyone(reason)}\n")
         return web.json_response({key: True})
 
     return probe

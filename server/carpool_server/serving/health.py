@@ -7,6 +7,7 @@ from carpool_server.backends import cuda_faults
 from carpool_server.common.text import bounded_text
 from carpool_server.serving.gateway import Gateway
 from carpool_server.serving.registry import Registry
+from carpool_server.settings import ServerSettings
 
 # The lane only hands requests on, so a turn this long means that it is stuck.
 _LANE_STALL_SECONDS = 30.0
@@ -14,9 +15,10 @@ _LANE_STALL_SECONDS = 30.0
 
 class Health:
     def __init__(
-        self, registry: Registry, scheduler: Scheduler, gateway: Gateway, strict: bool = False
+        self, registry: Registry, scheduler: Scheduler, gateway: Gateway, settings: ServerSettings
     ) -> None:
-        self._strict = strict
+        self._strict = settings.strict_start
+        self._is_guarded = bool(settings.auth.tokens_file or settings.tls.client_ca)
         self._registry = registry
         self._scheduler = scheduler
         self._gateway = gateway
@@ -54,6 +56,10 @@ class Health:
         if reason := self._registry.why_nothing_is_served():
             return f"no model can answer; {bounded_text(reason)}"
         return self.why_not_live()
+
+    def for_anyone(self, reason: str) -> str:
+        """A probe needs no token, and a reason may name models and files, or quote their errors."""
+        return "the status page has the reason" if self._is_guarded else reason
 
     def is_ready(self) -> bool:
         return self.why_not_ready() is None

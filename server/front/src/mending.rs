@@ -71,9 +71,11 @@ impl Mender {
     }
 
     fn mend_payload(&mut self, piece: &mut [u8]) {
-        match (self.head[3], self.head[4], self.payload_left, piece[0]) {
-            (PING, ACK, 8, FIRST_BYTE_OF_THE_LAST_PING) => piece[0] = 0,
-            (HEADERS, ..) if self.is_unix => piece.iter_mut().for_each(|b| self.mend_header(b)),
+        match (self.head, self.payload_left, piece[0]) {
+            ([0, 0, 8, PING, ACK, ..], 8, FIRST_BYTE_OF_THE_LAST_PING) => piece[0] = 0,
+            ([_, _, _, HEADERS, ..], ..) if self.is_unix => {
+                piece.iter_mut().for_each(|b| self.mend_header(b))
+            }
             _ => {}
         }
         self.payload_left -= piece.len();

@@ -3,6 +3,8 @@
 import threading
 import urllib.error
 
+import pytest
+
 from carpool_server.serving import health
 from support.scripted import HOLD, eventually, request, scripted_server
 from support.servers import http_get
@@ -36,6 +38,17 @@ def test_a_draining_server_is_live_but_not_ready(scripted):
     told = probes(scripted)
     scripted.server.gateway.draining = False
     assert told == (200, 503, "the server is shutting down")
+
+
+@pytest.mark.parametrize("route", ["/v2/health/live", "/v2/health/ready", "/ping", "/health"])
+def test_with_tokens_a_probe_names_no_model(tmp_path, monkeypatch, route):
+    (tmp_path / "tokens").write_text("caller-secret-4f1c")
+    with scripted_server(tmp_path, auth={"tokens_file": tmp_path / "tokens"}) as scripted:
+        monkeypatch.setattr(health.cuda_faults, "ruins", ["model 'secret' has ruined the GPU"])
+        with pytest.raises(urllib.error.HTTPError, match="503") as raised:
+            http_get(scripted.server, route)
+        assert b"secret" not in raised.value.read()
+        assert "secret" in scripted.server.status.document(None)
 
 
 def test_a_busy_model_is_no_fault(scripted):

@@ -124,8 +124,9 @@ def choose(listing: Listing, any_script: bool) -> Choice:
     scripts = [name for name in listing.files if name.endswith(".py") and name != "__init__.py"]
     # A script beside model.plan is taken for what built it, and beside other data for its loader.
     tables = list(filter(is_tabular, listing.files))
-    # model.json and model.txt may as well be a script's own settings.
-    built = unsupported + [name for name in tables if not name.lower().endswith((".json", ".txt"))]
+    # model.json, model.txt and MLmodel may as well be what a script reads.
+    notes = (".json", ".txt", MLMODEL.lower())
+    built = unsupported + [name for name in tables if not name.lower().endswith(notes)]
     if any_script and not any(map(is_generic, built)) and (choice := _only(scripts)):
         return choice
     if MLMODEL in tables:

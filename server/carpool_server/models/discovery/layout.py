@@ -140,6 +140,8 @@ class Finder:
             return False
         if self._name or itself.settings_file or itself.triton_config:
             in_folders = [model for model in members if model.path.name in listing.folders]
+            if _is_tabular(itself) and not self._name:
+                return _any_servable([model for model in in_folders if model in others])
             return not itself.versions and _any_servable(in_folders)
         if _any_servable(members) or not itself.versions or any(map(_is_numbered, members)):
             return _any_servable(members) or not any(map(_is_untrusted, itself.versions.values()))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from carpool_server.backends import PICKLE_SUFFIXES
+from carpool_server.backends import MLMODEL, PICKLE_SUFFIXES
 from carpool_server.backends.backend import may_be_booster
 from carpool_server.models.discovery.tree import Listing, LocalTree, Tree, split_suffix
 
@@ -27,7 +27,9 @@ def without_lookalikes(tree: Tree, folder: str, listing: Listing) -> Listing:
     """It also leaves out a pickle's own modules. A remote file is judged once it is fetched."""
     pickles = (Path(folder, n) for n in listing.files if split_suffix(n)[1] in PICKLE_SUFFIXES)
     has_scripts = "model.py" not in listing.files and any(n.endswith(".py") for n in listing.files)
-    has_modules = has_scripts and any(is_surely_a_model(tree, file) for file in pickles)
+    has_modules = has_scripts and (
+        MLMODEL in listing.files or any(is_surely_a_model(tree, file) for file in pickles)
+    )
     others = [
         name
         for name in listing.files

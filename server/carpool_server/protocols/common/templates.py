@@ -24,10 +24,10 @@ class Meaning(Protocol):
         """What takes many requests that mean this, if they can be taken together."""
 
 
-HeaderT = TypeVar("HeaderT", bound=Meaning)
+MeaningT = TypeVar("MeaningT", bound=Meaning)
 
 # The header, the buffers in the order of its layout, and the id.
-Decoded: TypeAlias = tuple[HeaderT, Sequence[Buffer], bytes]
+Decoded: TypeAlias = tuple[MeaningT, Sequence[Buffer], bytes]
 
 _MAX_TEMPLATES = 4096
 _MAX_SKELETON_BYTES = 2048
@@ -56,7 +56,7 @@ class _Cut(NamedTuple):
     templates: dict[Any, _Template]
 
 
-class TemplateCache(Generic[HeaderT]):
+class TemplateCache(Generic[MeaningT]):
     """Wraps `parse`, which must check every length and must not look at the data or the id.
 
     Each of `data_fields` is a path of field numbers to raw tensor data, which `parse` returns as
@@ -67,10 +67,10 @@ class TemplateCache(Generic[HeaderT]):
 
     def __init__(
         self,
-        parse: Callable[[bytes], Decoded[HeaderT]],
+        parse: Callable[[bytes], Decoded[MeaningT]],
         data_fields: Sequence[tuple[int, ...]],
         id_field: int | None = None,
-        recurs: Callable[[HeaderT], bool] = lambda _: True,
+        recurs: Callable[[MeaningT], bool] = lambda _: True,
         patience: int = _MISSES_BEFORE_RESET,
     ) -> None:
         self._recurs = recurs
@@ -83,7 +83,7 @@ class TemplateCache(Generic[HeaderT]):
         self._misses_when_full = 0
         self._lengths_seen: dict[int, int] = {}
 
-    def decode(self, payload: bytes, teach: Teach | None = None) -> Decoded[HeaderT]:
+    def decode(self, payload: bytes, teach: Teach | None = None) -> Decoded[MeaningT]:
         length = len(payload)
         for _, skeleton, templates in self._cuts.get(length, ()):
             if template := templates.get(skeleton(payload)):

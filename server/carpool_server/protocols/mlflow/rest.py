@@ -29,8 +29,9 @@ def endpoints(gateway: Gateway, health: Health) -> Endpoints:
     teaching = Teaching()
 
     async def ping(request: web.Request) -> web.Response:
-        reason = health.why_not_ready()
-        return web.Response(status=503 if reason else 200, text=f"{reason or ''}\n")
+        if reason := health.why_not_ready():
+            return web.Response(status=503, text=f"{health.for_anyone(reason)}\n")
+        return web.Response(text="\n")
 
     async def invocations(request: web.Request) -> web.Response:
         try:

@@ -33,6 +33,9 @@ STRAYS = {"scaler": churn()[:-1], "labels": {"names": ["a", "b"], "by": churn()}
         ("model.onnx 7/model.json", {"top": "model.onnx"}),
         ("a.onnx a.joblib labels.pkl model.json", {"a": "a.onnx"}),
         ("model.py model.pkl runs/100/model.pkl", {"top": "model.py"}),
+        ("a/1/MLmodel a/1/serve.py", {"a": "a/1/serve.py"}),
+        ("a/1/MLmodel a/1/agent.py", {"a": "a/1/MLmodel"}),
+        ("MLmodel carpool.toml a/net.onnx", {"a": "a/net.onnx"}),
         ("MLmodel model.onnx", {"top": "model.onnx"}),
         ("a/1/net.onnx a/1/model.txt a/1/model.pkl", {"a": "a/1/net.onnx"}),
         ("a/1/serve.py a/1/forest.joblib a/1/model.json", {"a": "a/1/serve.py"}),
@@ -43,6 +46,8 @@ def test_which_files_are_models(tmp_path, files, models):
     for name in files.split():
         if name.endswith(("model.json", "model.txt")) and name.startswith(("a/", "b/")):
             (top / name).write_text('{"learner": {}}' if "json" in name else "tree\nversion=v4")
+        elif name.endswith("agent.py"):
+            (top / name).write_text("class Agent(PythonModel): ...")
         elif name.endswith("serve.py"):
             (top / name).write_text("class Model: ...")
         elif name.endswith((".joblib", ".pkl")):
