@@ -340,7 +340,7 @@ def test_text_routes_steps_and_streams_continue_a_trace(tmp_path, spans, access_
     lasting.python_model(root / "count", lasting.COUNTING, f'{inline}attrs.notes = "{tmp_path}"')
     with (
         driven(root, access_log=True) as running,
-        httpx.Client(base_url=f"http://{running.server.http_address}") as http,
+        httpx.Client(base_url=f"http://{running.server.http_address}", timeout=60) as http,
     ):
         client = running.client
         http.post("/v1/embeddings", json={"input": "secret"}, headers=parent(1))

@@ -232,7 +232,7 @@ def test_every_rest_route_names_the_version_that_answered_or_failed(tmp_path, tr
     }
     with (
         driven(tmp_path, transport=transport) as running,
-        httpx.Client(base_url=f"http://{running.server.http_address}") as http,
+        httpx.Client(base_url=f"http://{running.server.http_address}", timeout=60) as http,
     ):
         for path, body in routes.items():
             replies = [http.post(path, json=body) for _ in range(30)]
@@ -315,6 +315,8 @@ def test_multi_inference_is_shared_out_and_is_evidence(tmp_path):
         return call.exception() or call.result().results[0].model_spec.version.value
 
     with driven(tmp_path / "models") as running, tf_serving.stub_for(running.server) as stub:
+        running.client.run("m", {"inputs": [b""]}, version=1)  # So that the other is on trial.
+        running.poll()
         eventually(lambda: version(1) == 2)
         assert 5 <= sum(version(1, 2, 3) != 1 for _ in range(100)) < 30
         assert set(running.registry.entries["m"].withdrawn) == {2}

@@ -121,16 +121,22 @@ class _Inference:
     def _pinned(
         self, header: Header, tasks: Sequence[InferenceTask], examples: Examples
     ) -> list[Header]:
-        """A header for each task. They name one version, so a swap cannot come between them."""
-        headers = []
+        """A header for each task. They name one version, so a swap cannot come between them.
+
+        A lone task has none to agree with, so it is left free for a version that is on trial.
+        """
+        headers, registry = [], self._shared.gateway.registry
         with self._shared.arrival(header) as arrival:
-            share = self._shared.gateway.registry.pick(header.model, header.version, header.label)
+            share = registry.pick(header.model, header.version, header.label)
             version = share.served if share else self._shared.resolve(header)
+            tryout = registry.tryout(version, header.version, header.label)
+            is_free = len(tasks) == 1 and (share.tryout if share else tryout)
             for signature, method in tasks:
                 arrival.header = header = header._replace(signature=signature)
                 fetches = self._shared.fetches(version, signature, method)
-                pinned = header._replace(version=version.number, label="", fetches=fetches)
-                headers.append(pinned._replace(layout=examples.layout, picked=header.is_shared_out))
+                free = header._replace(layout=examples.layout, fetches=fetches)
+                pinned = free._replace(version=version.number, label="", picked=free.is_shared_out)
+                headers.append(free if is_free else pinned)
         return headers
 
     def _answer_tasks(
