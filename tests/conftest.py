@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,3 +10,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def lane(request):
     """Runs a test on the compiled transport, which has a lane, and on the portable one."""
     return request.param
+
+
+@pytest.fixture
+def no_collector():
+    """For what must be freed as its last reference goes, not when a cycle is next collected."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -168,6 +168,8 @@ class _Sender:
                 self._retries.start(procedure, call.settle)
             else:
                 call.settle(outcome)
+        # The caller keeps the list while it waits, and an error will hold the frames of its reader.
+        outcomes.clear()
 
 
 class Map(ParallelMap[Outputs]):

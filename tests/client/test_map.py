@@ -143,10 +143,11 @@ def test_unordered_results_pass_a_slow_one(tmp_path, connect):
 
 
 @pytest.mark.parametrize("how", ["close", "drop"])
-def test_closing_or_dropping_cancels_what_is_in_flight(scripted, client, how):
+@pytest.mark.parametrize("bad", [None, {"x": ["text"]}, {"w": [1]}])
+def test_closing_or_dropping_cancels_what_is_in_flight(scripted, client, how, bad, no_collector):
     scripted.hold()
     results = client.map(
-        "m", itertools.chain([None], feeds(itertools.count())), num_parallel_calls=5
+        "m", itertools.chain([bad], feeds(itertools.count())), num_parallel_calls=5
     )
     assert take(results, 1) == [StatusCode.INVALID_ARGUMENT]
     scripted.wait_until_queued(5)

@@ -55,9 +55,12 @@ class _ThreadedInput(AsyncIterator[Element]):
         self._asked -= 1
         element: Element
         element, error = self._elements.popleft()
-        if error is not None:
+        if error is None:
+            return element
+        try:
             raise error
-        return element
+        finally:
+            del error  # A cycle through this frame would keep a dropped map open.
 
     def close(self) -> None:
         self._orders.put(False)

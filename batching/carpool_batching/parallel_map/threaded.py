@@ -106,8 +106,11 @@ class _Flow(Generic[Result_co]):
             if not hasattr(call, "add_done_callback"):
                 raise TypeError(f"the function returned {type(call).__name__}, expected a future")
         except BaseException as error:
-            call = failed(error)
-        self._add(call)
+            # In no variable: the error's traceback holds this frame, and later the reader's too,
+            # so a cycle through it would keep a dropped map open.
+            self._add(failed(error))
+        else:
+            self._add(call)
 
     def _add(self, call: FutureLike[Result_co]) -> None:
         with self._lock:

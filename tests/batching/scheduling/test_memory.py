@@ -1,6 +1,5 @@
 """Who may write to which memory, and when it is let go."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -32,13 +31,6 @@ WRAPPERS = {
 @pytest.fixture(params=WRAPPERS)
 def wrap(request):
     return WRAPPERS[request.param]
-
-
-@pytest.fixture
-def no_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -230,7 +230,7 @@ def _check_run(model: object, spec: SessionSpec) -> None:
     if inspect.iscoroutinefunction(run) or inspect.isasyncgenfunction(run):
         raise LoadError("Model.run must be an ordinary method, not `async def`")
     told = _sequence_arguments(model, spec.inputs)
-    for names in (spec.inputs, spec.required):
+    for names in (list(spec.inputs), list(spec.required)):
         try:
             inspect.signature(run).bind(**dict.fromkeys([*names, *told]))
         except TypeError as error:

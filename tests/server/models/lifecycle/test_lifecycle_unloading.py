@@ -1,6 +1,5 @@
 """An old version finishes its requests, then leaves nothing behind."""
 
-import gc
 import sys
 import threading
 import types
@@ -44,13 +43,6 @@ def probe(monkeypatch, tmp_path):
     return module
 
 
-@pytest.fixture
-def no_automatic_collection():
-    gc.disable()
-    yield
-    gc.enable()
-
-
 def when_freed(thing):
     freed = threading.Event()
     weakref.finalize(thing, freed.set)
@@ -74,7 +66,7 @@ def test_an_old_version_finishes_its_request_and_holds_up_nothing(tmp_path, prob
         server.wait_for(lambda: server.states("m")[1] == "UNLOADED")
 
 
-@pytest.mark.usefixtures("no_automatic_collection")
+@pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize("change", ["new version", "new settings", "unload"])
 def test_nothing_keeps_a_closed_version_alive(tmp_path, probe, change):
     freed = []
@@ -100,7 +92,7 @@ def test_nothing_keeps_a_closed_version_alive(tmp_path, probe, change):
             assert 'model="m",version="1"' not in http_get(server.server, "/metrics")
 
 
-@pytest.mark.usefixtures("no_automatic_collection")
+@pytest.mark.usefixtures("no_collector")
 def test_nothing_keeps_a_model_that_failed_to_load_alive(tmp_path, probe):
     freed = []
     probe.on_load = lambda model: (freed.append(when_freed(model)), sys.exit("no weights"))
