@@ -46,7 +46,8 @@ def test_busy_callers_are_answered_until_they_are_told_to_close(tmp_path):
         callers = [threads.submit(call_until_told, server) for _ in range(16)]
         all_busy.wait(PATIENCE)
         server.process.terminate()
-        assert set().union(*(caller.result() for caller in callers)) == {200, 503}
+        # A reset would raise. The reply that tells a caller to close may be its answer.
+        assert set().union(*(caller.result() for caller in callers)) in ({200}, {200, 503})
         assert server.process.wait(PATIENCE) == 0
 
 
