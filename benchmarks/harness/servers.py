@@ -86,7 +86,8 @@ def carpool(
     environment: Mapping[str, str] | None = None,
 ) -> AbstractContextManager[Server]:
     """`carpool serve`, from when it has loaded. Each model has a `path` and any dotted settings."""
-    lines = [server_settings]
+    # The server would give whoever has just made an empty file 2 s to fill it.
+    lines = [server_settings or "# The defaults."]
     for name, settings in models.items():
         lines.append(f"[models.{name}]")
         lines += (f"{key} = {json.dumps(value, default=str)}" for key, value in settings.items())

@@ -84,7 +84,9 @@ def without_frames(error: SessionError, outer: BaseException | None) -> SessionE
         if link.__traceback__ is not None:
             # A model may raise one object again and again.
             notes = [n for n in getattr(link, "__notes__", ()) if not n.startswith(_TRACE_TITLE)]
-            trace = "".join(traceback.format_tb(link.__traceback__)).rstrip()
+            # `format_tb` would parse each line, to underline part of it.
+            frames = traceback.StackSummary.extract(traceback.walk_tb(link.__traceback__))
+            trace = "".join(frames.format()).rstrip()
             vars(link)["__notes__"] = [*notes, _TRACE_TITLE + trace]
             link.with_traceback(None)
         members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()

@@ -28,6 +28,7 @@ _REPEATS = 3
 _ABOVE_NOISE = 4
 _NUDGES = 6
 _MOST_SUSPECTS = 8
+_QUICKLY_COMPARED_BYTES = 4096
 # Where rounding could be the cause, a check that is made millions of times asks for this many times
 # the tolerance, or for the labels of two requests to change.
 _RECURRING_MARGIN = 32
@@ -77,6 +78,8 @@ class Comparison:
     def differing(self, request: Tensors, answer: Result) -> list[str]:
         """The outputs in which `answer` is not what the request gets alone."""
         alone = self.alone(request)
+        if _has_the_same_bytes(alone, answer):
+            return []
         return [name for name in alone if self._gap(name, [alone], [answer]).size > 1]
 
     def run_again(self, request: Tensors) -> None:
@@ -216,6 +219,14 @@ class Comparison:
 
 def has_gaps(request: Tensors) -> bool:
     return not all(np.isfinite(x).all() for x in request.values() if is_float(x))
+
+
+def _has_the_same_bytes(one: Result, other: Result) -> bool:
+    """It is quick, and may be false of equal answers, such as those with strings."""
+    return one.layout == other.layout and all(
+        isinstance(x, memoryview) and x.nbytes <= _QUICKLY_COMPARED_BYTES and x == y
+        for x, y in zip(one.buffers, other.buffers, strict=True)
+    )
 
 
 def _distinct(requests: Sequence[Tensors], places: Iterable[int]) -> list[int]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
-from carpool_batching.core.errors import SessionError
+from carpool_batching.core.errors import SessionError, as_outcome
+from carpool_batching.core.layout import flatten
 from carpool_batching.core.options import DEFAULT_POOL, BatchingOptions, PoolOptions
 from carpool_batching.core.result import Result
 from carpool_batching.core.session import Tensors
-from carpool_batching.core.task import Outcome
+from carpool_batching.core.task import CallbackTask, Outcome
 from carpool_batching.scheduling.scheduled import ScheduledSession
 from carpool_batching.scheduling.scheduler import Scheduler
 
@@ -37,8 +38,18 @@ def run_together(
 ) -> list[Result]:
     """Queues all the requests before any runs. Raises the error of the first that fails."""
     outcomes: dict[int, Outcome] = {}
-    for index, feeds in enumerate(requests):
-        session.submit(feeds, fetches, on_done=partial(outcomes.__setitem__, index))
+    plan_for = cache(partial(session.prepare, fetches=fetches))
+    # A large trial batch is a few requests, over and over.
+    flat = {key: flatten(feeds) for key, feeds in {id(each): each for each in requests}.items()}
+    tasks = [
+        CallbackTask(plan_for(layout), buffers, partial(outcomes.__setitem__, index))
+        for index, (layout, buffers) in enumerate(flat[id(feeds)] for feeds in requests)
+    ]
+    for task in tasks:
+        try:
+            session.enqueue(task)
+        except SessionError as error:
+            task.complete(as_outcome(error))
     while len(outcomes) < len(requests):
         session.scheduler.step()
     results = []
