@@ -61,7 +61,7 @@ build/cargo-fuzz/bin/cargo-fuzz:
 
 build/fuzz/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) --editable . atheris==3.0.0
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[dev]' atheris==3.0.0
 	@touch $@
 
 # Ten minutes of mixed traffic with version swaps. ARGS="--seconds 120" shortens it.

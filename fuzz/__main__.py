@@ -29,8 +29,9 @@ PACKAGES = ["carpool_batching", "carpool_protos", "carpool_server"]
 # Instrumenting a module is slow, so these are the ones that decode.
 DECODERS = re.compile(
     r"carpool_server\.(protocols|common\.json_|dropin\.tf_serving\.(model_config|warmup))"
-    r"|carpool_server\.backends\.(onnx\.(external|file)|protobuf_wire)"
-    r"|carpool_batching\.core\.(casting|dtypes|layout)|carpool_protos\.wire"
+    r"|carpool_server\.backends\.(onnx\.(external|file)|protobuf_wire|text\.repository)"
+    r"|carpool_server\.observability\.tracing\.sampling"
+    r"|carpool_batching\.core\.(casting|dtypes|layout)|carpool_protos\.(wire|credentials)"
 )
 
 
