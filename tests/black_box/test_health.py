@@ -40,6 +40,8 @@ def test_a_dead_thread_is_red_and_the_server_still_stops(tmp_path, monkeypatch, 
     with scripted_server(tmp_path, shutdown_grace_s=0) as scripted:
         server, health = scripted.server, watch_health(scripted.channel)
         assert next(health) == "SERVING"
+        # After this the lane has heard that the status was written, which the next one waits for.
+        scripted.stub.Run(request(1), PATIENCE)
         with monkeypatch.context() as patch:
             if thread == "lane":
                 patch.setattr(server.monitor.stalls.lane_lag, "observe", die)
